@@ -9,8 +9,10 @@ on_backends!(postgres:
     a_notification_wakes_a_worker_and_polling_covers_for_a_lost_one,
     a_batch_sends_one_notification_or_none,
     no_transaction_stays_open_while_a_handler_runs,
+    a_vacuum_of_the_empty_table_misleads_no_plan,
+    a_message_that_is_due_before_a_running_drain_is_not_left_for_its_end,
     lint_warns_of_commits_that_are_not_durable,
-    pgbouncer_works_in_session_mode,
+    pgbouncer_works_in_each_mode_that_keeps_prepared_statements,
     pgbouncer_without_prepared_statements_is_named,
 );
 
@@ -68,6 +70,49 @@ async fn no_transaction_stays_open_while_a_handler_runs(backend: Backend) {
     messenger.worker(["async"]).run_until(watch).await.unwrap();
 }
 
+/// How many pages of the table and its indexes a real worker touches for each message of a new backlog.
+async fn pages_for_each_message(app: &App, sql: &Sql, count: u64) -> i64 {
+    // A session reports its counts as it ends, at the latest.
+    let pages = async || {
+        while sql
+            .number(
+                "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()",
+            )
+            .await
+            > 0
+        {}
+        sql.number("SELECT heap_blks_hit + heap_blks_read + idx_blks_hit + idx_blks_read FROM pg_statio_user_tables WHERE relname = 'msgq_messages'").await
+    };
+    app.run_with_input("dispatch Job", "{\"id\":1}\n".repeat(count as usize)).await.ok();
+    let before = pages().await;
+    app.run(&format!("consume async --limit {count}")).await.ok();
+    (pages().await - before) / count.cast_signed()
+}
+
+async fn a_vacuum_of_the_empty_table_misleads_no_plan(backend: Backend) {
+    let (sql, app) = (Sql::connect(backend.url(), 1).await, App::on(backend));
+    pages_for_each_message(&app, &sql, 1000).await;
+
+    // Under traffic, a vacuum does not get the lock to shorten the table either.
+    sql.execute("VACUUM (ANALYZE, TRUNCATE off) msgq_messages").await;
+
+    let pages = pages_for_each_message(&app, &sql, 10_000).await;
+    assert!((1..30).contains(&pages), "{pages} pages for each message");
+}
+
+async fn a_message_that_is_due_before_a_running_drain_is_not_left_for_its_end(backend: Backend) {
+    let app = App::on(backend);
+    let messenger = app.dispatch((1..10_000).map(|id| Job::doing(id, Act::Sleep(20)))).await;
+
+    // With one slot, the backlog would outlast the test's patience.
+    let overtake = async {
+        app.ledger.has(20, "done").await;
+        messenger.bus().dispatch(Job::new(0)).at(std::time::UNIX_EPOCH).await.unwrap();
+        app.ledger.until(|| app.ledger.ids("done").contains(&0)).await;
+    };
+    messenger.worker(["async"]).concurrency(1).run_until(overtake).await.unwrap();
+}
+
 async fn lint_warns_of_commits_that_are_not_durable(backend: Backend) {
     let app = App::with(backend, "transports: { other: { options: { options: '-c synchronous_commit=off' } } }");
 
@@ -95,18 +140,27 @@ async fn behind_pgbouncer(backend: Backend, mode: &str) -> (App, Process) {
     (app, pgbouncer)
 }
 
-async fn pgbouncer_works_in_session_mode(backend: Backend) {
-    let (app, _pgbouncer) = behind_pgbouncer(backend, "session").await;
+/// From 1.21 on.
+fn pgbouncer_can_track_statements() -> bool {
+    let version = std::process::Command::new("sh").args(["-c", "PATH=$PATH:/usr/sbin pgbouncer -V"]).output().unwrap();
+    String::from_utf8_lossy(&version.stdout).split('.').nth(1).unwrap().parse::<u32>().unwrap() >= 21
+}
 
-    drain(&app.dispatch((0..500).map(|id| Job::doing(id, Act::Fail(1)))).await).await;
+async fn pgbouncer_works_in_each_mode_that_keeps_prepared_statements(backend: Backend) {
+    let tracking =
+        pgbouncer_can_track_statements().then(|| (backend.another(), "transaction\nmax_prepared_statements = 200"));
+    for (backend, mode) in tracking.into_iter().chain([(backend, "session")]) {
+        let (app, _pgbouncer) = behind_pgbouncer(backend, mode).await;
 
-    assert_eq!(app.ledger.sorted("done"), range(500));
+        drain(&app.dispatch((0..500).map(|id| Job::doing(id, Act::Fail(1)))).await).await;
+
+        assert_eq!(app.ledger.sorted("done"), range(500));
+    }
 }
 
 async fn pgbouncer_without_prepared_statements_is_named(backend: Backend) {
-    let version = std::process::Command::new("sh").args(["-c", "PATH=$PATH:/usr/sbin pgbouncer -V"]).output().unwrap();
-    let minor: u32 = String::from_utf8_lossy(&version.stdout).split('.').nth(1).unwrap().parse().unwrap();
-    let mode = if minor < 21 { "transaction" } else { "transaction\nmax_prepared_statements = 0" };
+    let mode =
+        if pgbouncer_can_track_statements() { "transaction\nmax_prepared_statements = 0" } else { "transaction" };
     let (app, _pgbouncer) = behind_pgbouncer(backend, mode).await;
 
     for command in ["consume async", r#"dispatch Job {"id":1}"#] {

@@ -100,6 +100,8 @@ pub(super) struct Traits {
     pub reads_in_transaction: bool,
     /// Whether one open transaction stops all other writes.
     pub has_one_writer: bool,
+    /// Whether its claim follows [`ClaimRequest::after`].
+    pub uses_bookmarks: bool,
     /// Lets one transaction at a time create tables, where `IF NOT EXISTS` alone would race.
     pub schema_lock: Option<&'static str>,
     /// Selects a warning for each setting that can lose a commit, or fill the disk.
@@ -107,6 +109,8 @@ pub(super) struct Traits {
     pub symfony: super::shared::Layout,
     /// The most rows in one `INSERT`.
     pub insert_rows: usize,
+    /// How many more inserts are worth starting while one commits.
+    pub overlapping_inserts: usize,
     /// How often an idle worker that nothing wakes looks for messages from other processes.
     pub poll: Duration,
 }

@@ -3,6 +3,7 @@
 //! A claim writes a random token and an expiry into unindexed columns. Every later statement about
 //! the message names that token, so a worker that lost its lease changes nothing.
 
+mod bookmark;
 mod browser;
 mod change;
 mod database;

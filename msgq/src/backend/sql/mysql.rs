@@ -23,6 +23,7 @@ const TRAITS: Traits = Traits {
     begin: "BEGIN",
     reads_in_transaction: false,
     has_one_writer: false,
+    uses_bookmarks: false,
     schema_lock: None,
     durability: Some(
         "SELECT 'innodb_flush_log_at_trx_commit is not 1, so a crash can lose messages' FROM DUAL \
@@ -36,6 +37,7 @@ const TRAITS: Traits = Traits {
         locking: "FOR UPDATE SKIP LOCKED",
     },
     insert_rows: 512,
+    overlapping_inserts: 1,
     poll: Duration::from_millis(35),
 };
 
@@ -157,7 +159,9 @@ impl Dialect for MySql {
         // A locking read would lock every deleted row that InnoDB has yet to purge. A plain one finds where to start.
         let first = format!("SELECT priority_rank, available_at, id {}", ClaimRequest::candidates(queue, ""));
         let read = |row: &dyn Row| Ok([row.int(0)?, row.int(1)?, row.int(2)?]);
-        let Some([rank, due, id]) = link.session().fetch(request.of_one().bind(first, queue), read).await?.pop() else {
+        let Some([rank, due, id]) =
+            link.session().fetch(request.of_one().bind(Statement::new(first), queue), read).await?.pop()
+        else {
             return Ok(Claim::default());
         };
         let onward = format!(
@@ -166,7 +170,7 @@ impl Dialect for MySql {
         let select =
             format!("SELECT id, length(body) {} FOR UPDATE SKIP LOCKED", ClaimRequest::candidates(queue, &onward));
         link.begin().await?;
-        let candidates = link.session().fetch(request.bind(select, queue), id_and_size).await?;
+        let candidates = link.session().fetch(request.bind(Statement::new(select), queue), id_and_size).await?;
         let claim = request.lease(queue, &mut link, &candidates).await?;
         link.commit().await.map(|()| claim)
     }
@@ -184,23 +188,24 @@ impl SqlDriver for sqlx::MySql {
     }
 }
 
-/// All but inserts of messages go as text, with each string in hexadecimal. Lists of ids never recur,
-/// and it saves a round trip. A server allows few
-/// prepared statements in all, so an insert is kept only if its size is common.
+/// Statements go as text, with each string in hexadecimal: lists of ids never recur, and preparing takes a
+/// round trip. The exception is an insert that is large, or of a common size. A server allows few prepared
+/// statements in all, so only those of a common size are kept.
 fn start<'c>(
     connection: &'c mut MySqlConnection,
     Statement { sql, params }: Statement<'_>,
 ) -> Results<'c, sqlx::MySql> {
+    let is_common = params.len() <= 48 || params.len() >= TRAITS.insert_rows * 6;
     let literal = |param: &Param<'_>| match param {
         Param::Int(number) => Some(number.to_string()),
         Param::Text(text) => Some(format!("_utf8mb4 X'{}'", hex::encode(&**text))),
+        Param::Bytes(bytes) if !is_common && bytes.len() <= 1024 => Some(format!("X'{}'", hex::encode(bytes))),
         _ => None,
     };
     if let Some(literals) = params.iter().map(literal).collect::<Option<Vec<_>>>() {
         let parts = sql.split('?').zip(literals.iter().map(String::as_str).chain([""]));
         return connection.fetch_many(AssertSqlSafe(parts.flat_map(|(part, value)| [part, value]).collect::<String>()));
     }
-    let is_common = params.len() <= 48 || params.len() >= TRAITS.insert_rows * 6;
     connection
         .fetch_many(params.into_iter().fold(sqlx::query(AssertSqlSafe(sql)).persistent(is_common), Param::bind_to))
 }

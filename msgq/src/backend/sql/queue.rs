@@ -110,6 +110,7 @@ impl Transport for SqlQueue {
             priorities: !self.table.is_shared,
             lateness: Duration::from_secs(self.table.is_shared.into()),
             transactions: true,
+            overlapping_sends: self.table.dialect().traits().overlapping_inserts,
             lease: Some(self.options.lease),
             ..Capabilities::default()
         }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use rustc_hash::FxHashMap;
 
+use super::bookmark::{Bookmark, Place};
 use super::queue::SqlQueue;
 use super::rows::{self, millis};
 use super::session::{Session, SqlResult, Statement};
@@ -20,6 +21,7 @@ use crate::transport::{
 pub(super) struct SqlReceiver {
     queue: SqlQueue,
     outages: OutageGuard,
+    bookmark: Option<Bookmark>,
     /// Keeps the database's notifications coming, where it has them.
     listener: Option<Arc<dyn Any + Send + Sync>>,
 }
@@ -28,6 +30,9 @@ pub(super) struct SqlReceiver {
 pub(super) struct ClaimRequest {
     pub limit: Limit,
     pub token: i64,
+    /// The rows of its rank up to this one may be skipped.
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
+    pub after: Option<Place>,
     /// A lease counts as lapsed only if it had expired by this moment.
     lapsed_by: Instant,
 }
@@ -35,7 +40,8 @@ pub(super) struct ClaimRequest {
 impl SqlReceiver {
     pub fn new(queue: SqlQueue) -> Self {
         let listener = queue.options.use_notify.then(|| queue.table.dialect().listen(&queue.table)).flatten();
-        Self { outages: OutageGuard::new(queue.options.lease), queue, listener }
+        let bookmark = queue.table.dialect().traits().uses_bookmarks.then(Bookmark::default);
+        Self { outages: OutageGuard::new(queue.options.lease), bookmark, queue, listener }
     }
 
     /// How long until the first unclaimed message is due.
@@ -58,10 +64,14 @@ impl SqlReceiver {
 #[async_trait]
 impl Receiver for SqlReceiver {
     async fn claim(&self, limit: Limit, company: Company) -> BackendResult<Claim> {
-        let token = rows::new_token(company);
-        let (table, request) = (&self.queue.table, ClaimRequest { limit, token, lapsed_by: self.outages.lapsed_by() });
+        let (token, start) = (rows::new_token(company), Instant::now());
+        let (table, after) = (&self.queue.table, self.bookmark.as_ref().and_then(Bookmark::place));
+        let request = ClaimRequest { limit, token, after, lapsed_by: self.outages.lapsed_by() };
         let mut claim = table.run(|| table.dialect().claim(&self.queue, &request)).await?;
         self.outages.note_claim();
+        if let Some(bookmark) = &self.bookmark {
+            bookmark.advance(after, start, &mut claim);
+        }
         for delivery in &mut claim.deliveries {
             delivery.receipt.claim = token.cast_unsigned();
         }
@@ -93,7 +103,9 @@ impl Receiver for SqlReceiver {
     }
 
     async fn settle(&self, settlements: &[Settlement]) -> Vec<BackendResult<Settled>> {
-        settle::settle(&self.queue, settlements).await
+        let results = settle::settle(&self.queue, settlements).await;
+        self.bookmark.iter().for_each(|bookmark| bookmark.note(settlements));
+        results
     }
 }
 
@@ -104,9 +116,9 @@ impl ClaimRequest {
     }
 
     /// Binds the queue's name, how long ago a lease must have expired, and the count.
-    pub fn bind<'a>(&self, sql: String, queue: &'a SqlQueue) -> Statement<'a> {
+    pub fn bind<'a>(&self, statement: Statement<'a>, queue: &'a SqlQueue) -> Statement<'a> {
         let count = i64::try_from(self.limit.count).unwrap_or(i64::MAX);
-        Statement::new(sql).bind(&*queue.name).bind(millis(self.lapsed_by.elapsed())).bind(count)
+        statement.bind(&*queue.name).bind(millis(self.lapsed_by.elapsed())).bind(count)
     }
 
     /// The end of a `SELECT` of the rows to claim, in order, for [`Self::bind`].

@@ -36,7 +36,7 @@ impl<'a> From<&'a Outgoing> for NewRow<'a> {
             Due::At(time) => (time.as_millisecond() + i64::from(time.subsec_nanosecond() % 1_000_000 > 0), 0),
         };
         Self {
-            rank: PriorityStamp::MAX.saturating_sub(message.priority).into(),
+            rank: rank_of(message.priority),
             due,
             is_relative,
             // A map of strings always serializes.
@@ -44,6 +44,10 @@ impl<'a> From<&'a Outgoing> for NewRow<'a> {
             body: &message.encoded.body,
         }
     }
+}
+
+pub(super) fn rank_of(priority: u8) -> i64 {
+    PriorityStamp::MAX.saturating_sub(priority).into()
 }
 
 /// Rounds up, and leaves room to add the present.

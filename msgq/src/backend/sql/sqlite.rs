@@ -23,6 +23,7 @@ const TRAITS: Traits = Traits {
     begin: "BEGIN IMMEDIATE",
     reads_in_transaction: false,
     has_one_writer: true,
+    uses_bookmarks: false,
     schema_lock: None,
     durability: None,
     symfony: Layout {
@@ -34,6 +35,7 @@ const TRAITS: Traits = Traits {
     },
     // Each row count is a statement of its own in the cache.
     insert_rows: 128,
+    overlapping_inserts: 0,
     poll: Duration::from_millis(25),
 };
 
@@ -179,7 +181,7 @@ impl Dialect for Sqlite {
         let mut link = queue.table.database.writer().await?;
         link.begin().await?;
         let parse = |row: &dyn Row| serde_json::from_slice::<Vec<_>>(row.bytes(0)?).map_err(|_| damaged());
-        let candidates = link.session().fetch(request.bind(select, queue), parse).await?.concat();
+        let candidates = link.session().fetch(request.bind(Statement::new(select), queue), parse).await?.concat();
         let claim = request.lease(queue, &mut link, &candidates).await?;
         link.commit().await.map(|()| claim)
     }

@@ -3,6 +3,7 @@
 mod listener;
 
 use std::any::Any;
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,6 +33,7 @@ const TRAITS: Traits = Traits {
             SET LOCAL idle_in_transaction_session_timeout = '10s'",
     reads_in_transaction: true,
     has_one_writer: false,
+    uses_bookmarks: true,
     schema_lock: Some("SELECT pg_advisory_xact_lock(hashtext('msgq schema'))"),
     durability: Some(
         "SELECT name || ' is off, so ' || CASE name WHEN 'autovacuum' THEN 'the table of messages grows without end' \
@@ -46,6 +48,7 @@ const TRAITS: Traits = Traits {
         locking: "FOR UPDATE SKIP LOCKED",
     },
     insert_rows: 4096,
+    overlapping_inserts: 0,
     poll: Duration::from_millis(250),
 };
 
@@ -142,7 +145,12 @@ impl Dialect for Postgres {
     body BYTEA NOT NULL
 ) WITH (fillfactor = 50, autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 5000)"
             ),
-            format!("CREATE INDEX IF NOT EXISTS {table}_due ON {table} (queue_name, priority_rank, available_at, id)"),
+            // The condition keeps statements that name only ids off this index. Once a vacuum has found the
+            // table empty, the planner would as soon read all of it for each id as use the primary key.
+            format!(
+                "CREATE INDEX IF NOT EXISTS {table}_due ON {table} (queue_name, priority_rank, available_at, id) \
+                 WHERE queue_name IS NOT NULL"
+            ),
             format!(
                 "CREATE TABLE IF NOT EXISTS {table}_store (
     entry_key TEXT COLLATE \"C\" PRIMARY KEY,
@@ -187,32 +195,42 @@ impl Dialect for Postgres {
 
     /// The index is probed once for each priority. `id IN (SELECT .. LIMIT ..)` would be wrong here:
     /// the planner may run that subquery again for each row, and claim them all.
+    ///
+    /// A row that changed just before it was locked has a `ctid` that the update cannot see, and stays for the next claim.
     async fn claim(&self, queue: &SqlQueue, request: &ClaimRequest) -> SqlResult<Claim> {
         let (table, now) = (&queue.table.name, TRAITS.now);
         let sql = format!(
             "WITH locked AS (
                 SELECT due.* FROM generate_series(0::bigint, 9) AS rank CROSS JOIN LATERAL (
-                    SELECT {DELIVERY} FROM {table}
-                    WHERE queue_name = ? AND priority_rank = rank AND available_at <= {now} AND leased_until <= {now} - ?
+                    SELECT ctid AS place, lease_token AS old_token, length(body) AS size FROM {table}
+                    WHERE (available_at, id) > (CASE rank WHEN ? THEN ? ELSE {} END, ?)
+                    AND queue_name = ? AND priority_rank = rank AND available_at <= {now} AND leased_until <= {now} - ?
                     ORDER BY available_at, id LIMIT ? FOR UPDATE SKIP LOCKED
                 ) AS due LIMIT ?
             ), admitted AS MATERIALIZED (
-                SELECT * FROM (SELECT *, sum(length(body)) OVER (ROWS UNBOUNDED PRECEDING) AS total FROM locked) AS sized
-                WHERE total - length(body) < ?
-            ), leased AS (
-                UPDATE {table} SET lease_token = ?, leased_until = {now} + ? WHERE id = ANY(ARRAY(SELECT id FROM admitted))
+                SELECT * FROM (SELECT *, sum(size) OVER (ROWS UNBOUNDED PRECEDING) AS total FROM locked) AS sized
+                WHERE total - size < ?
             )
-            SELECT {DELIVERY} FROM admitted"
+            UPDATE {table} SET lease_token = ?, leased_until = {now} + ? FROM admitted WHERE ctid = place
+            RETURNING {}",
+            -i64::MAX,
+            DELIVERY.replace("lease_token", "old_token"),
         );
         let [count, bytes] =
             [request.limit.count, request.limit.bytes].map(|limit| i64::try_from(limit).unwrap_or(i64::MAX));
-        let statement =
-            request.bind(sql, queue).bind(count).bind(bytes).bind(request.token).bind(millis(queue.options.lease));
+        let statement = request.after.unwrap_or([-1; 3]).into_iter().fold(Statement::new(sql), Statement::bind);
+        let statement = request
+            .bind(statement, queue)
+            .bind(count)
+            .bind(bytes)
+            .bind(request.token)
+            .bind(millis(queue.options.lease));
 
         let mut link = queue.table.database.writer().await?;
         link.begin().await?;
-        let deliveries = link.session().fetch(statement, rows::read).await?;
+        let mut deliveries = link.session().fetch(statement, rows::read).await?;
         link.commit().await?;
+        deliveries.sort_by_key(|delivery| (Reverse(delivery.priority), delivery.due_at, delivery.receipt.message));
         let size: usize = deliveries.iter().map(|delivery| delivery.encoded.body.len()).sum();
         Ok(Claim { more: deliveries.len() == request.limit.count || size >= request.limit.bytes, deliveries })
     }
