@@ -7,6 +7,7 @@ use crate::support::*;
 
 on_backends!(redis:
     a_pending_entry_that_is_deleted_by_hand_is_reported,
+    a_fast_drain_removes_all_but_the_entries_that_still_run,
     workers_with_one_consumer_name_repeat_nothing_and_are_cleaned_up,
     a_delayed_message_is_never_in_flight_and_runs_once,
     entries_from_other_systems_are_handled_or_parked,
@@ -38,6 +39,21 @@ async fn a_pending_entry_that_is_deleted_by_hand_is_reported(backend: Backend) {
     assert_eq!(app.ledger.sorted("done"), range(3000)[1..]);
     let trimmed = App::with_file("transports: { async: 'redis://localhost?stream_max_entries=100' }");
     assert_has!(trimmed.builder().build().await.unwrap_err(), "would drop messages");
+}
+
+async fn a_fast_drain_removes_all_but_the_entries_that_still_run(backend: Backend) {
+    let (app, slow) = (App::on(backend), [4000, 4700]);
+    let job = |id| Job::doing(id, if slow.contains(&id) { Act::Wait } else { Act::Succeed });
+    let (messenger, stream) = (app.dispatch((0..6000).map(job)).await, stream(&app));
+
+    let watch = async {
+        app.ledger.has(5998, "done").await;
+        while query::<u64>(app.backend.url(), &["XLEN", &stream]).await.unwrap() > 2 {}
+        let left: redis::Value = query(app.backend.url(), &["XRANGE", &stream, "-", "+"]).await.unwrap();
+        assert_has!(format!("{left:?}"), ":4000,", ":4700,");
+        app.ledger.open_gate();
+    };
+    messenger.worker(["async"]).run_until(watch).await.unwrap();
 }
 
 async fn workers_with_one_consumer_name_repeat_nothing_and_are_cleaned_up(backend: Backend) {

@@ -65,14 +65,14 @@ async fn apply_chunk(
         }
     }
 
+    let removal = match (queue.options.delete_after_ack, queue.options.is_shared) {
+        (false, _) => "keep",
+        // PHP acknowledges and then deletes, and exits if the entry has gone in between.
+        (true, true) => "delete",
+        (true, false) => "trim",
+    };
     let mut command = queue.eval(script!("settle.lua"), &others);
-    command
-        .arg(first.priority)
-        .arg(consumer)
-        .arg(queue.options.delete_after_ack)
-        .arg(first.id())
-        .arg(last.id())
-        .arg(safe_until);
+    command.arg(first.priority).arg(consumer).arg(removal).arg(first.id()).arg(last.id()).arg(safe_until);
     let kind = |action: Option<&Action>| action.map_or(2, |action| usize::from(matches!(action, Action::Release)));
     // Those to remove, to release and to renew.
     for wanted in 0..3 {

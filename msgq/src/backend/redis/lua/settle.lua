@@ -1,14 +1,29 @@
 -- Ends or renews claims on one stream, and returns the ids that are no longer the consumer's.
 -- With no consumer, it acts on entries that nobody holds.
-local stream, consumer, deletes = KEYS[ARGV[3] + 1], ARGV[4], ARGV[5] == '1'
-local function remove(...)
-    redis.call('XACK', stream, group, ...)
-    if deletes then redis.call('XDEL', stream, ...) end
+local stream, consumer, removal = KEYS[ARGV[3] + 1], ARGV[4], ARGV[5]
+
+-- Whether the stream starts with `first`, and everything from there to `last` has been acknowledged.
+local function is_spent_head(first, last)
+    local head, waiting = redis.call('XRANGE', stream, '-', '+', 'COUNT', 1)[1], pending(stream, '-', last, 1)
+    return head and head[1] == first and #waiting == 0
+end
+
+-- The ids are in order. Cutting off the head of a stream costs far less than deleting its entries.
+local function remove(ids, from, to)
+    local were_all_pending = redis.call('XACK', stream, group, unpack(ids, from, to)) > to - from
+    if removal == 'keep' then return end
+    -- Among the last few, a neighbour may still be running.
+    local cut = to - 16
+    if removal == 'trim' and were_all_pending and cut > from + 16 and is_spent_head(ids[from], ids[cut]) then
+        redis.call('XTRIM', stream, 'MINID', ids[cut])
+        from = cut
+    end
+    redis.call('XDEL', stream, unpack(ids, from, to))
 end
 
 -- Nobody can have taken over claims as young as these, and acknowledging them twice does no harm.
 if now < tonumber(ARGV[8]) and #ARGV == ARGV[9] + 11 then
-    remove(unpack(ARGV, 10, #ARGV - 2))
+    remove(ARGV, 10, #ARGV - 2)
     return {}
 end
 
@@ -47,7 +62,7 @@ local removed, released, renewed = owned_ids(), owned_ids(), owned_ids()
 for index = at, #ARGV, 7 do
     if is_owned(ARGV[index]) then store(ARGV[index + 1] * 12, unpack(ARGV, index + 2, index + 6)) end
 end
-if #removed > 0 then remove(unpack(removed)) end
+if #removed > 0 then remove(removed, 1, #removed) end
 -- It looks long idle, so that a PHP worker may take it too.
 hand_to(RELEASED, released, 30 * 86400000)
 if #released > 0 then wake(0) end
