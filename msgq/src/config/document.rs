@@ -71,7 +71,15 @@ impl Document {
         // A fault in a tagged scalar quotes its value.
         let cause = error.to_string();
         let cause = if cause.contains("invalid value") { "a value does not fit its tag" } else { &cause };
-        Error::Config(format!("{}:{}: {}{hint}", self.name, location.line(), text::printable(cause)))
+        self.error(format!(":{}: {}{hint}", location.line(), text::printable(cause)))
+    }
+
+    /// Text copied from a web page has no-break spaces, which cause any kind of error and cannot be seen.
+    fn error(&self, after_name: String) -> Error {
+        let has_one = |line: &str| line.split(['#', '\'', '"']).next().is_some_and(|bare| bare.contains('\u{a0}'));
+        let hint = |index| format!("; line {} has a no-break space, which YAML does not take for a space", index + 1);
+        let hint = self.text.lines().position(has_one).map(hint).unwrap_or_default();
+        Error::Config(format!("{}{after_name}{hint}", self.name))
     }
 
     pub fn locate(&self, Fault { place: Place(keys), reason }: Fault) -> Error {
@@ -80,7 +88,7 @@ impl Document {
         let line = line.map(|line| format!(":{line}")).unwrap_or_default();
         let path: Vec<_> = keys.iter().map(|key| text::name_only(key)).collect();
         let path = if path.is_empty() { String::new() } else { format!(" {}:", path.join(".")) };
-        Error::Config(format!("{}{line}:{path} {reason}", self.name))
+        self.error(format!("{line}:{path} {reason}"))
     }
 
     /// Values carry no position, but an error raised on reaching the key does.

@@ -170,6 +170,8 @@ async fn a_mistake_is_named_with_its_line_and_path() {
         ("framework:\n  messenger: ~\n  routing: {}", ":3: framework.routing: this key belongs under `messenger`"),
         ("transport: {}", "did you mean `transports`?"),
         ("transports:\n\tasync: x", "spaces, not tabs"),
+        ("transports:\n\u{a0}\u{a0}async: 'sync://'", "line 2 has a no-break space"),
+        ("transports:\n  a:\u{a0}'sync://'\n  b: 'sync://'", "line 2 has a no-break space"),
         ("routing:\n  *: async", "quote any key or value"),
         ("transports:\n  async: %env(DSN)%", "quote any key or value"),
         ("transports:\n  a: 'sync://'\n  a: 'sync://'", "duplicate entry"),
