@@ -2,6 +2,7 @@
 
 use std::any::TypeId;
 use std::marker::PhantomData;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use parking_lot::Mutex;
 use super::{Call, Dispatch, Next};
 use crate::message::{BackendError, Envelope, Error, Message, MessageType, Result, Shared, Stamp, text};
 use crate::serializer::{Encoded, Headers, headers};
-use crate::transport::{Endpoint, Outgoing};
+use crate::transport::{Endpoint, Order, Outgoing};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -60,8 +61,7 @@ impl Replies {
     /// The reply as plain JSON.
     pub fn into_json(self) -> Result<Vec<u8>> {
         let codec = self.codec()?;
-        let json: Box<str> = (codec.encode)(&*self.into_one()?).map_err(Error::other)?.into();
-        Ok(json.into_boxed_bytes().into_vec())
+        (codec.encode)(&*self.into_one()?).map(String::into_bytes).map_err(Error::other)
     }
 
     fn codec(&self) -> Result<crate::message::JsonCodec> {
@@ -73,8 +73,8 @@ impl Replies {
 impl Dispatch {
     pub(crate) async fn ask(self, timeout: Duration) -> Result<Replies> {
         let replies = Replies { timeout, ..Replies::new(self.payload.kind) };
-        let dispatch = self.run(Call { replies: Some(&replies), ..Call::default() });
-        tokio::time::timeout(timeout, dispatch).await.map_err(|_| Error::Timeout(timeout))??;
+        let call = Call { replies: Some(&replies), ..Call::default() };
+        tokio::time::timeout(timeout, pin!(self.run(call))).await.map_err(|_| Error::Timeout(timeout))??;
         Ok(replies)
     }
 }
@@ -90,7 +90,7 @@ pub(super) async fn request(
     let (codec, mut pending) = (replies.codec()?, endpoint.expect_reply(&mut message.encoded.headers).await?);
     let expires_at = next.bus.core.clock.after(replies.timeout).as_millisecond();
     message.encoded.headers.insert(headers::EXPIRES_AT.into(), expires_at.to_string());
-    endpoint.send(message).await?;
+    endpoint.send(message, Order::Any).await?;
     next.bus.core.note_sent(endpoint, envelope);
 
     let reply = (&mut pending.reply).await.map_err(|why| endpoint.error(BackendError::unavailable(why)))?;

@@ -1,6 +1,7 @@
 //! The path of one envelope through one bus.
 
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
@@ -147,7 +148,11 @@ impl Bus {
         let scope = Scope::new(envelope.correlation_id(), call.host, parent.as_deref());
         let span = if is_received { Span::none() } else { trace::dispatching(envelope) };
         let next = Next { bus: self, scope: &scope, call, span: &span, steps: &self.chain().steps };
-        let ended = AssertUnwindSafe(scope.enter(next.run(envelope))).catch_unwind().instrument(span.clone()).await;
+        let ended = {
+            // Pinned here, it is not copied into each wrapper.
+            let run = pin!(next.run(envelope));
+            AssertUnwindSafe(scope.enter(run)).catch_unwind().instrument(span.clone()).await
+        };
         let result = ended.unwrap_or_else(|panic| Err(HandlerError::from_panic(panic).into()));
         trace::note_end(&span, result.is_err());
         match scope.close() {

@@ -31,7 +31,7 @@ pub(super) fn write(held: &[(Bus, Envelope)]) -> Result<Option<String>, BoxError
         kept.push(FollowUp {
             bus: bus.name().into(),
             r#type: envelope.message_name().into(),
-            json: (codec.encode)(envelope.any_message())?.get().into(),
+            json: (codec.encode)(envelope.any_message())?,
             headers,
             via: envelope.last::<TransportNamesStamp>().map(|stamp| stamp.transport_names.clone()),
             unique: envelope.last::<DeduplicateStamp>().map(|stamp| stamp.key.clone()),

@@ -83,10 +83,11 @@ impl Gatherer {
     }
 
     fn line(&self, key: LineKey, size: BatchSize) -> Arc<Line> {
-        let [room, turns] = [self.width * size.count, self.width].map(|permits| Arc::new(Semaphore::new(permits)));
-        Arc::clone(
-            self.lines.lock().entry(key).or_insert_with(|| Arc::new(Line { room, turns, open: Mutex::default() })),
-        )
+        let new = || {
+            let [room, turns] = [self.width * size.count, self.width].map(|permits| Arc::new(Semaphore::new(permits)));
+            Arc::new(Line { room, turns, open: Mutex::default() })
+        };
+        Arc::clone(self.lines.lock().entry(key).or_insert_with(new))
     }
 }
 

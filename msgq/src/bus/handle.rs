@@ -63,7 +63,7 @@ fn refuse_queue_options(next: Next<'_>, envelope: &Envelope) -> Result<()> {
         () if envelope.last::<DelayStamp>().is_some() => "be delayed",
         () if next.call.staged.is_some() => "join a transaction",
         () if unique::is_unique(envelope) => "be unique",
-        () if envelope.kind.rate_limiter.is_some() || envelope.kind.concurrency.is_some() => "wait for its limits",
+        () if envelope.kind.has_limits() => "wait for its limits",
         () => return Ok(()),
     };
     Err(Error::Usage(format!(

@@ -1,9 +1,9 @@
 //! The step that routes a message to its transports.
 
 use std::borrow::Cow;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use super::ask::request;
 use super::{Bus, Core, Next, Replies, trace, unique};
@@ -12,7 +12,7 @@ use crate::message::event::MessageSent;
 use crate::message::stamp::{DelayStamp, PriorityStamp, ReceivedStamp, SentStamp, TransportNamesStamp};
 use crate::message::{Due, Envelope, Error, MAX_DELAY, Result, text};
 use crate::serializer::headers;
-use crate::transport::{Endpoint, Outgoing};
+use crate::transport::{Endpoint, Order, Outgoing};
 
 /// A transport that a message can be routed to.
 #[derive(Clone)]
@@ -64,7 +64,7 @@ pub(super) fn route<'a>(next: Next<'a>, envelope: &Envelope) -> Result<Option<Co
 
 pub(super) async fn send(next: Next<'_>, senders: &[Sender], envelope: &mut Envelope) -> Result<()> {
     if let Some(replies) = next.call.replies {
-        return ask(next, replies, senders, envelope).await;
+        return Box::pin(ask(next, replies, senders, envelope)).await;
     }
     // A mistake in the call is found before any transport has the message.
     let prepare = |sender: &Sender| match sender {
@@ -84,7 +84,7 @@ pub(super) async fn send(next: Next<'_>, senders: &[Sender], envelope: &mut Enve
             (Sender::Queue(endpoint), Some((message, key))) => {
                 store(next, endpoint, message, key, envelope).await.map(|()| stored_in.push(Arc::clone(&endpoint.name)))
             }
-            _ => handle_here(next, sender.name(), envelope).await,
+            _ => Box::pin(handle_here(next, sender.name(), envelope)).await,
         };
         match result {
             Ok(()) => {}
@@ -169,11 +169,8 @@ async fn store(
     let in_flight = next.call.bytes_in_flight.map(|bytes| (bytes, message.encoded.size()));
     in_flight.inspect(|(bytes, size)| _ = bytes.fetch_add(*size, Ordering::Relaxed));
     let holder = outbox.unwrap_or(endpoint);
-    let send =
-        async { if in_flight.is_some() { holder.send_in_order(message).await } else { holder.send(message).await } };
-    let is_sent =
-        Key::send(key.as_ref().map(|(key, _)| key), key.as_ref().map_or(Duration::ZERO, |(_, delay)| *delay), send)
-            .await;
+    let order = if in_flight.is_some() { Order::Kept } else { Order::Any };
+    let is_sent = Key::send(key, pin!(holder.send(message, order))).await;
     in_flight.inspect(|(bytes, size)| _ = bytes.fetch_sub(*size, Ordering::Relaxed));
     if is_sent? {
         envelope.add(sent);

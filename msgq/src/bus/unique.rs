@@ -42,7 +42,7 @@ pub(crate) fn attach(
 /// Its JSON, whatever the order of its maps.
 fn content(envelope: &Envelope) -> Option<String> {
     let json = (envelope.kind.stored.json?.encode)(envelope.any_message()).ok()?;
-    let mut value: serde_json::Value = serde_json::from_str(json.get()).ok()?;
+    let mut value: serde_json::Value = serde_json::from_str(&json).ok()?;
     value.sort_all_objects();
     Some(value.to_string())
 }

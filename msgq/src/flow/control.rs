@@ -82,6 +82,6 @@ impl WorkerInfo {
     }
 
     pub(crate) async fn withdraw(&self, store: &SharedStore) -> Result<()> {
-        store.remove(&format!("{WORKERS}{}", self.id)).await.map(drop)
+        store.remove(&format!("{WORKERS}{}", self.id)).await
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! In that order a crash can let a duplicate through, but cannot leave a key with no message behind it.
 
+use std::pin::Pin;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -48,10 +49,10 @@ impl Key {
         format!("unique/{}", self.digest)
     }
 
-    /// Runs `send`, unless a stored message has the key. Tells whether it did.
-    pub async fn send(key: Option<&Self>, delay: Duration, send: impl Future<Output = Result<()>>) -> Result<bool> {
+    /// Runs `send`, unless a stored message has the key. Tells whether it did. With the key comes the message's delay.
+    pub async fn send(key: Option<(Self, Duration)>, send: Pin<&mut impl Future<Output = Result<()>>>) -> Result<bool> {
         match key {
-            Some(key) => Box::pin(key.send_if_free(delay, send)).await,
+            Some((key, delay)) => Box::pin(key.send_if_free(delay, send)).await,
             None => send.await.map(|()| true),
         }
     }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::value::RawValue;
 
 use super::HandlerError;
 
@@ -101,6 +100,10 @@ impl<T: Any> OtherReply for &Probe<T> {
 type Validator = fn(&dyn Any) -> Result<(), HandlerError>;
 
 impl MessageType {
+    pub(crate) fn has_limits(&self) -> bool {
+        self.rate_limiter.is_some() || self.concurrency.is_some()
+    }
+
     /// The stored name, then the aliases.
     pub(crate) fn names(&self) -> impl Iterator<Item = &'static str> + Clone + use<> {
         std::iter::once(self.stored.name).chain(self.aliases.iter().copied())
@@ -146,7 +149,7 @@ impl<T: Serialize + DeserializeOwned + Any + Send + Sync> Storable for T {}
 #[derive(Clone, Copy)]
 #[doc(hidden)]
 pub struct JsonCodec {
-    pub(crate) encode: fn(&dyn Any) -> serde_json::Result<Box<RawValue>>,
+    pub(crate) encode: fn(&dyn Any) -> serde_json::Result<String>,
     pub(crate) decode: fn(&[u8]) -> serde_json::Result<Shared>,
 }
 
@@ -154,7 +157,7 @@ pub struct JsonCodec {
 impl JsonCodec {
     pub const fn of<T: Storable>() -> Self {
         Self {
-            encode: |value| serde_json::value::to_raw_value(&value.downcast_ref::<T>()),
+            encode: |value| serde_json::to_string(&value.downcast_ref::<T>()),
             decode: |json| Ok(Arc::new(serde_json::from_slice::<T>(json)?)),
         }
     }

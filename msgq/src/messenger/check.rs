@@ -150,10 +150,7 @@ pub(super) fn shared_state(engine: &Engine, tasks: &[Arc<Task>]) -> Vec<Problem>
         if source.limiter.is_some() {
             note(format!("the `rate_limiter` of `{}` {NO_STORE}", source.name()), source.name());
         }
-        let needs_store = core
-            .messages
-            .iter()
-            .filter(|kind| kind.unique.is_some() || kind.rate_limiter.is_some() || kind.concurrency.is_some());
+        let needs_store = core.messages.iter().filter(|kind| kind.unique.is_some() || kind.has_limits());
         for kind in needs_store.map(|kind| &kind.stored) {
             if core
                 .routes

@@ -86,7 +86,7 @@ async fn readiness(State(monitor): State<Arc<Monitor>>) -> (StatusCode, String) 
     })
 }
 
-/// The answer is public, so it leaves the reason to the log.
+/// The answer is public, so it gives no reason. The worker's log has that.
 async fn ping(source: Arc<Source>) -> Option<String> {
     let answer =
         tokio::time::timeout(PING_TIMEOUT, source.endpoint.call(|transport| async move { transport.ping().await }))

@@ -30,7 +30,7 @@ impl RecurringMessage {
         let stored = &M::message_type().stored;
         let json = stored.json.and_then(|codec| (codec.encode)(message).ok());
         let json = json.ok_or_else(|| Error::Usage(format!("`{}` has no JSON form, so it cannot recur", stored.name)));
-        Self(json.map(|json| Definition { message: Some((stored.name.into(), json.get().into())), ..definition }))
+        Self(json.map(|json| Definition { message: Some((stored.name.into(), json)), ..definition }))
     }
 
     fn set(mut self, set: impl FnOnce(&mut Definition)) -> Self {
@@ -137,7 +137,7 @@ impl Schedule {
     async fn announce(&self, former: Option<Definition>) -> Result<()> {
         Orders::give(&self.store, |orders| orders.schedules += 1).await?;
         match former.and_then(|former| Task::new(&self.name, former, &self.messages).ok()) {
-            Some(task) => self.store.remove(&watch::entry(&task)).await.map(drop),
+            Some(task) => self.store.remove(&watch::entry(&task)).await,
             None => Ok(()),
         }
     }

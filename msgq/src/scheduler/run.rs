@@ -12,14 +12,12 @@ use crate::flow::{Seat, Slots};
 use crate::message::event::{TaskFinished, TaskStarted};
 use crate::message::stamp::ScheduledStamp;
 use crate::message::{Envelope, Error, HandlerError, HandlerResult, IntoTimestamp, MessageId, Result};
-use crate::store::{Edit, FOR_GOOD, SharedStore, digest};
+use crate::store::{AFTER_OUTAGE, Edit, FOR_GOOD, SharedStore, digest};
 use crate::transport::Endpoint;
 
 /// How long the store remembers which message a tick was. A sender that stalls past its reservation
 /// can send a second one, which is dropped within this time.
 const TICK_MEMORY: Duration = Duration::from_hours(6);
-/// How soon to ask again when the store does not answer.
-const AFTER_OUTAGE: Duration = Duration::from_secs(1);
 
 /// One due time of a scheduled task, as that task's argument.
 #[derive(Message, Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! One trigger of a function or a recurring message: as it is written, and checked.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::message::stamp::{BusNameStamp, DestinationStamp, ScheduledStamp};
 use crate::message::{Due, Envelope, Error, MessageType, Result, text};
 use crate::serializer::Json;
 use crate::store::digest;
-use crate::transport::{Endpoint, Outgoing};
+use crate::transport::{Endpoint, Order, Outgoing};
 
 const MAX_NAME: usize = 200;
 
@@ -144,7 +145,8 @@ impl Task {
         for target in if targets.is_empty() { std::slice::from_ref(own) } else { &targets } {
             let mut encoded = target.encode(&envelope)?;
             let key = unique::attach(core, target, &envelope, targets.len() > 1, &mut encoded.headers)?;
-            if Key::send(key.as_ref(), jitter, target.send(Outgoing { encoded, due, priority: 0 })).await? {
+            let send = pin!(target.send(Outgoing { encoded, due, priority: 0 }, Order::Any));
+            if Key::send(key.map(|key| (key, jitter)), send).await? {
                 core.note_sent(target, &envelope);
             }
         }

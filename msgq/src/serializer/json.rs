@@ -36,9 +36,10 @@ impl Json {
 impl Serializer for Json {
     fn encode(&self, envelope: &Envelope) -> Result<Encoded, BoxError> {
         let codec = envelope.kind.stored.json.ok_or("it is marked `local`")?;
-        let json: Box<str> = (codec.encode)(envelope.any_message())?.into();
-        let headers = Headers::from([(TYPE_HEADER.into(), envelope.message_name().into())]);
-        Ok(Encoded { body: json.into_boxed_bytes().into_vec(), headers })
+        let body = (codec.encode)(envelope.any_message())?.into_bytes();
+        let mut headers = Headers::new();
+        headers.insert(TYPE_HEADER.into(), envelope.message_name().into());
+        Ok(Encoded { body, headers })
     }
 
     fn decode(&self, encoded: &Encoded) -> Result<Envelope, BoxError> {

@@ -1,6 +1,7 @@
 //! The `msgq` header: `1 <uuid>`, and then, if there are stamps, a space and `[["<name>",<json>],..]`.
 
 use std::borrow::Cow;
+use std::fmt::{Display, Write};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -80,7 +81,7 @@ impl StampCodec {
         let mut stamps = Vec::new();
         for slot in &envelope.stamps {
             let json = match (slot.kind.json, slot.get::<OpaqueStamp>()) {
-                (Some(codec), _) => (codec.encode)(&*slot.value)?,
+                (Some(codec), _) => RawValue::from_string((codec.encode)(&*slot.value)?)?,
                 (None, Some(opaque)) => opaque.json.clone(),
                 (None, None) => continue,
             };
@@ -155,12 +156,9 @@ impl StampCodec {
 }
 
 fn format(id: Option<MessageId>, stamps: &[impl serde::Serialize]) -> serde_json::Result<String> {
-    let id: &dyn std::fmt::Display = id.as_ref().map_or(&NO_ID, |id| id);
-    Ok(if stamps.is_empty() {
-        format!("{VERSION} {id}")
-    } else {
-        format!("{VERSION} {id} {}", serde_json::to_string(stamps)?)
-    })
+    let (id, mut header): (&dyn Display, _) = (id.as_ref().map_or(&NO_ID, |id| id), String::with_capacity(40));
+    _ = write!(header, "{VERSION} {id}");
+    Ok(if stamps.is_empty() { header } else { header + " " + &serde_json::to_string(stamps)? })
 }
 
 fn parse(header: &str) -> Result<Header<'_>, BoxError> {

@@ -39,8 +39,8 @@ const SHARED: [Shared; 6] = [
             Some(json!({ "due": Due::After(std::time::Duration::from_millis(theirs["delay"].as_u64().unwrap_or(0))) }))
         },
         write: |ours| {
-            let (clock, due) = (Clock::default(), serde_json::from_value(ours["due"].clone()).unwrap_or(Due::NOW));
-            json!({ "delay": match due { Due::After(delay) => delay, Due::At(time) => clock.until(time) }.as_millis() })
+            let due = serde_json::from_value(ours["due"].clone()).unwrap_or(Due::NOW);
+            json!({ "delay": Clock::default().wait_for(due).as_millis() })
         },
     },
     Shared {
@@ -149,7 +149,9 @@ impl Symfony {
                 list(headers, name).iter().flatten().filter_map(|theirs| Some((*name, read(theirs, headers)?))),
             );
         }
-        StampCodec::add(headers, &ours);
+        if !ours.is_empty() {
+            StampCodec::add(headers, &ours);
+        }
     }
 }
 

@@ -16,6 +16,9 @@ use crate::transport::{AnyConnection, BackendError, BackendResult, Transport};
 /// A lifetime with no end.
 pub(crate) const FOR_GOOD: Duration = Duration::MAX;
 
+/// How soon a message asks again when the store does not answer.
+pub(crate) const AFTER_OUTAGE: Duration = Duration::from_secs(1);
+
 /// What to do when there is no store.
 pub(crate) const NO_STORE: &str =
     "needs a store, where workers agree; declare a SQL or Redis transport, or set `store: 'sqlite://var/msgq.db'`";

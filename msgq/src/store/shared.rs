@@ -74,9 +74,8 @@ impl SharedStore {
         self.update(key, move |_, _| (Edit::Put(value.clone(), lifetime), ())).await
     }
 
-    /// Tells whether there was such an entry.
-    pub async fn remove(&self, key: &str) -> Result<bool> {
-        self.update(key, |_, value: Option<serde_json::Value>| (Edit::Remove, value.is_some())).await
+    pub async fn remove(&self, key: &str) -> Result<()> {
+        self.update(key, |_, _: Option<serde_json::Value>| (Edit::Remove, ())).await
     }
 
     /// The values whose keys start with `prefix`.

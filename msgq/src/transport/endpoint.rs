@@ -11,6 +11,13 @@ use crate::message::stamp::AmqpStamp;
 use crate::message::{BoxError, Envelope, Error, Result};
 use crate::serializer::{Encoded, Headers, Serializer, StampCodec, Symfony, headers};
 
+/// Whether a message must be stored behind those whose sends were polled earlier, and asked the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Order {
+    Kept,
+    Any,
+}
+
 pub(crate) struct Endpoint {
     pub name: Arc<str>,
     pub transport: Arc<dyn Transport>,
@@ -100,16 +107,8 @@ impl Endpoint {
     }
 
     /// Stores one message, in a write shared with concurrent callers.
-    pub fn send(&self, message: Outgoing) -> impl Future<Output = Result<()>> {
-        self.send_with(&self.in_any_order, message)
-    }
-
-    /// The same, and behind the messages of such calls that were polled earlier.
-    pub fn send_in_order(&self, message: Outgoing) -> impl Future<Output = Result<()>> {
-        self.send_with(&self.in_order, message)
-    }
-
-    async fn send_with(&self, writer: &Arc<Writer>, message: Outgoing) -> Result<()> {
+    pub async fn send(&self, message: Outgoing, order: Order) -> Result<()> {
+        let writer = if order == Order::Kept { &self.in_order } else { &self.in_any_order };
         let message = self.outbound(message);
         let result = if self.capabilities.in_process {
             let no_result = || Err(BackendError::unavailable("the transport gave no result"));

@@ -23,8 +23,8 @@ pub use async_trait::async_trait;
 pub use dsn::Dsn;
 #[cfg(any(feature = "sqlite", feature = "amqp", feature = "redis"))]
 pub(crate) use dsn::decoded;
-pub(crate) use endpoint::Endpoint;
-#[cfg(any(feature = "sql", feature = "redis"))]
+pub(crate) use endpoint::{Endpoint, Order};
+#[cfg(any(feature = "sql", feature = "amqp", feature = "redis"))]
 pub(crate) use inbox::REPLY_PREFIX;
 #[cfg(feature = "amqp")]
 pub(crate) use inbox::ReplySource;

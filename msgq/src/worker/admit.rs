@@ -8,10 +8,7 @@ use super::{Engine, Record, Source};
 use crate::flow::{Permit, Seat, Slots};
 use crate::message::{Due, Envelope, Error, HandlerError, Result};
 use crate::serializer::headers::TURN;
-use crate::store::{NO_STORE, SharedStore, digest};
-
-/// How soon to ask again when the store does not answer.
-const AFTER_OUTAGE: Duration = Duration::from_secs(1);
+use crate::store::{AFTER_OUTAGE, NO_STORE, SharedStore, digest};
 
 pub(super) enum Refusal {
     /// Its key is at a limit. A rate limit gives it a turn.
@@ -21,7 +18,7 @@ pub(super) enum Refusal {
 }
 
 pub(super) fn has_limits(source: &Source, envelope: &Envelope) -> bool {
-    source.limiter.is_some() || envelope.kind.rate_limiter.is_some() || envelope.kind.concurrency.is_some()
+    source.limiter.is_some() || envelope.kind.has_limits()
 }
 
 /// Lets the message run, with the seat to hold meanwhile if it needs one.

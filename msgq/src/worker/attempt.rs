@@ -1,6 +1,7 @@
 //! One delivery, from bytes to its fate.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -84,7 +85,7 @@ impl<'a> Attempt<'a> {
             Some(envelope.message_name()),
         );
         core.emit(|| MessageReceived { envelope: envelope.clone(), transport: self.transport() });
-        let result = self.dispatch(envelope, replies.as_ref()).instrument(span.clone()).await;
+        let result = pin!(self.dispatch(envelope, replies.as_ref())).instrument(span.clone()).await;
 
         Seat::release(seat).await;
         let _entered = span.enter();
@@ -136,7 +137,7 @@ impl<'a> Attempt<'a> {
             (None, None) => Bus::default_of(&self.engine.core),
         };
         let tick = Scheduled::of(&self.engine.core, envelope);
-        let run = bus.run(envelope, Call { host: Some(self.host), replies, ..Call::default() });
+        let run = pin!(bus.run(envelope, Call { host: Some(self.host), replies, ..Call::default() }));
         match tick {
             Some(tick) => Box::pin(tick.guard(&self.source.endpoint, run)).await,
             None => run.await,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::flow::unique::Key;
 use crate::message::Result;
-use crate::transport::{Action, Endpoint, Outgoing, Replacement};
+use crate::transport::{Action, Endpoint, Order, Outgoing, Replacement};
 
 pub(crate) enum Fate {
     Ack,
@@ -70,7 +70,7 @@ impl Fate {
 impl Prior {
     pub async fn write(&self) -> Result<()> {
         match self {
-            Self::Send(target, message) => target.send_in_order(message.clone()).await,
+            Self::Send(target, message) => target.send(message.clone(), Order::Kept).await,
             Self::Key(keyed) => match keyed.again_in {
                 Some(delay) => keyed.key.keep(delay).await,
                 None => keyed.key.free().await,

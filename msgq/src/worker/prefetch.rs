@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 const HORIZON: Duration = Duration::from_millis(50);
 /// Beyond this a claim gets no cheaper for each message.
-const MAX_RESERVE: usize = 2048;
+pub(super) const MAX_CLAIM: usize = 2048;
+/// While one claim is handled, the next is made.
+const MAX_RESERVE: usize = MAX_CLAIM * 2;
 
 pub(super) struct Prefetch {
     /// The reserve as last worked out.

@@ -150,9 +150,8 @@ impl<'a> Record<'a> {
 fn write_essentials(engine: &Engine, envelope: &Envelope, encoded: &mut Encoded) {
     let mut record = envelope.clone();
     record.stamps.retain(|slot| {
-        let is_failure =
-            slot.get::<ErrorDetailsStamp>().is_some() || slot.get::<SentToFailureTransportStamp>().is_some();
-        is_failure || slot.get::<RedeliveryStamp>().is_some() || slot.get::<HandledStamp>().is_some()
+        let is_failure = slot.is::<ErrorDetailsStamp>() || slot.is::<SentToFailureTransportStamp>();
+        is_failure || slot.is::<RedeliveryStamp>() || slot.is::<HandledStamp>()
     });
     let mut received = Envelope { id: envelope.id(), ..engine.core.stamps.open(&encoded.headers).envelope };
     received.forget_failures();

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Engine, Fate, Record, Source};
 use crate::message::{BackendErrorKind, Due, Error, Result};
 use crate::serializer::headers;
-use crate::transport::{Backoff, Company, Delivery, Limit, Outgoing, Receipt, Receiver, Settlement};
+use crate::transport::{Backoff, Company, Delivery, Limit, Order, Outgoing, Receipt, Receiver, Settlement};
 
 const BATCH: Limit = Limit { count: 1024, bytes: 4 << 20 };
 /// A full queue refuses messages too, so one refusal is not enough to park.
@@ -90,7 +90,7 @@ impl Relay {
         let refusals = message.encoded.headers.remove(REFUSALS).and_then(|count| count.parse().ok()).unwrap_or(0) + 1;
         let error = match target.as_deref().and_then(|name| self.engine.source(name)) {
             None => "the transport that it waited for is not declared".to_owned(),
-            Some(target) => match target.endpoint.send_in_order(message).await {
+            Some(target) => match target.endpoint.send(message, Order::Kept).await {
                 Ok(()) => return Ok(Fate::Ack),
                 Err(Error::Backend { source, .. }) if source.kind() == BackendErrorKind::Refused => source.to_string(),
                 Err(outage) => return Err(outage),

@@ -1,6 +1,7 @@
 //! One slot of a worker, on the application's runtime.
 
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -65,7 +66,7 @@ impl Runner {
     async fn attempt(&self, Job { lane, delivery, started_at }: Job, host: &Arc<Host>) {
         let (source, receipt, due_at) = (&self.sources[lane], delivery.receipt, delivery.due_at);
         let attempt = Attempt { engine: &self.engine, source, bus: self.bus.as_ref(), host };
-        match AssertUnwindSafe(attempt.run(delivery)).catch_unwind().await {
+        match AssertUnwindSafe(pin!(attempt.run(delivery))).catch_unwind().await {
             Ok(outcome) => {
                 if let Some(observer) =
                     self.engine.observers.observer.get().filter(|_| outcome.ran.is_some() || outcome.has_failed)

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::transport::{Capabilities, Delivery, Limit, Receipt};
-use crate::worker::prefetch::Prefetch;
+use crate::worker::prefetch::{MAX_CLAIM, Prefetch};
 use crate::worker::{Fate, Source};
 
 const RESERVE_BYTES: usize = 4 << 20;
@@ -118,7 +118,7 @@ impl Lane {
             || (unsettled > 0 && self.held_bytes > MAX_UNSETTLED.bytes);
         // Refilling at half keeps claims large, and leaves work for the time that one takes.
         let is_low = self.reserve.len() <= free + self.prefetch.target / 2 && self.reserve_bytes <= RESERVE_BYTES / 2;
-        let count = (free + self.prefetch.target).saturating_sub(self.reserve.len());
+        let count = (free + self.prefetch.target).saturating_sub(self.reserve.len()).min(MAX_CLAIM);
         (is_low && count > 0 && !self.is_paused && !is_lagging && self.returning.is_empty())
             .then(|| Limit { count, bytes: RESERVE_BYTES - self.reserve_bytes })
     }
