@@ -3,7 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
-use lapin::options::{BasicNackOptions, QueueDeclareOptions};
+use lapin::BasicProperties;
+use lapin::options::{BasicGetOptions, BasicNackOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 
 use crate::support::*;
@@ -13,12 +14,16 @@ on_backends!(amqp:
     a_retry_or_replay_returns_only_to_its_own_queue,
     many_different_delays_are_neither_early_nor_held_up,
     an_existing_queue_is_used_as_it_is,
+    giving_a_message_back_again_and_again_never_makes_it_a_suspect,
 );
 on_backends!(classic:
     only_what_a_full_queue_takes_is_ok,
     a_routing_key_chooses_the_queue_and_outlasts_a_delay,
+    delayed_messages_with_no_route_hold_up_no_other_destination,
     pika_calls_a_worker,
     pika_answers_and_its_stray_replies_are_dropped,
+    another_client_gets_each_of_many_replies_by_itself,
+    a_bundle_of_replies_in_version_1_is_read,
     a_dead_node_in_the_dsn_is_passed_over,
     a_delivery_limit_drops_nothing,
 );
@@ -81,6 +86,20 @@ async fn a_routing_key_chooses_the_queue_and_outlasts_a_delay(backend: Backend) 
     assert_eq!(app.ledger.envelopes("done")[0].last(), Some(&AmqpStamp::new("mail.urgent")));
 }
 
+async fn delayed_messages_with_no_route_hold_up_no_other_destination(backend: Backend) {
+    let app = with_two_queues(backend, "direct", ["a", "b"]);
+    let messenger = app.messenger().await;
+    let bus = messenger.bus();
+    bus.dispatch_all((100..200).map(Job::new)).with(AmqpStamp::new("typo")).delay(millis(20)).await.unwrap();
+
+    // The retry and the other transport's message pass through the same level, behind those.
+    bus.dispatch(Job::doing(0, Act::Fail(1))).with(AmqpStamp::new("a")).await.unwrap();
+    bus.dispatch(Job::new(1)).via("other").delay(millis(20)).await.unwrap();
+    messenger.worker(["async", "other"]).run_until(app.ledger.has(2, "done")).await.unwrap();
+
+    assert_eq!(app.ledger.sorted("done"), [0, 1]);
+}
+
 async fn many_different_delays_are_neither_early_nor_held_up(backend: Backend) {
     let app = App::on(backend);
     let (messenger, mut random) = (app.messenger().await, fastrand::Rng::with_seed(29));
@@ -120,6 +139,20 @@ async fn an_existing_queue_is_used_as_it_is(backend: Backend) {
     drain(&messenger).await;
 
     assert_eq!(app.ledger.ids("done"), [1]);
+}
+
+async fn giving_a_message_back_again_and_again_never_makes_it_a_suspect(backend: Backend) {
+    let app = App::on(backend);
+    app.dispatch((0..4).map(|id| Job::doing(id, Act::Wait))).await;
+
+    // A suspect would run alone, and so the four would not all start.
+    for round in 1..=4 {
+        let worker = app.spawn("consume async --grace 0");
+        app.ledger.has(round * 4, "start").await;
+        worker.terminate().await.ok();
+    }
+
+    assert_eq!(app.counts("async").await[0], 4);
 }
 
 async fn only_what_a_full_queue_takes_is_ok(backend: Backend) {
@@ -178,6 +211,59 @@ async fn pika_answers_and_its_stray_replies_are_dropped(backend: Backend) {
     }
 
     app.ledger.until(|| messenger.reply_stats().strays == 6).await;
+}
+
+async fn next_in(channel: &lapin::Channel, queue: &str) -> lapin::message::Delivery {
+    loop {
+        if let Some(got) = channel.basic_get(queue.into(), BasicGetOptions { no_ack: true }).await.unwrap() {
+            return got.delivery;
+        }
+    }
+}
+
+async fn publish(channel: &lapin::Channel, queue: &str, body: Value, properties: BasicProperties) {
+    let body = body.to_string();
+    channel.basic_publish("".into(), queue.into(), Default::default(), body.as_bytes(), properties).await.unwrap();
+}
+
+async fn another_client_gets_each_of_many_replies_by_itself(backend: Backend) {
+    let app = App::with(backend, "transports: { async: { message_type: Add } }");
+    let (channel, [queue, own]) =
+        (declare(&app, &[]).await, ["async", "a"].map(|name| format!("{}.{name}", app.backend.prefix)));
+    channel.queue_declare(own.as_str().into(), QueueDeclareOptions::durable(), FieldTable::default()).await.unwrap();
+    for n in 0..300 {
+        let request =
+            BasicProperties::default().with_reply_to(own.as_str().into()).with_correlation_id(n.to_string().into());
+        publish(&channel, &queue, json!({ "n": n }), request).await;
+    }
+    let _worker = app.spawn("consume async");
+
+    for _ in 0..300 {
+        let reply = next_in(&channel, &own).await;
+        let n: u64 = reply.properties.correlation_id().as_ref().unwrap().as_str().parse().unwrap();
+        assert_eq!(reply.data, (n + 1000).to_string().into_bytes());
+    }
+}
+
+async fn a_bundle_of_replies_in_version_1_is_read(backend: Backend) {
+    let app = App::with(backend, "routing: { Add: async }");
+    let (channel, queue) = (declare(&app, &[]).await, format!("{}.async", app.backend.prefix));
+    let bus = app.messenger().await.bus();
+
+    let serve = async {
+        let requests = [next_in(&channel, &queue).await, next_in(&channel, &queue).await];
+        let reply = |request: &lapin::message::Delivery| {
+            let id = request.properties.correlation_id().as_ref().unwrap().as_str();
+            let n = serde_json::from_slice::<Add>(&request.data).unwrap().n;
+            json!([{ "msgq-correlation-id": id }, (n * 2).to_string()])
+        };
+        let kind = BasicProperties::default().with_content_type("application/vnd.msgq.replies.v1+json".into());
+        let address = requests[0].properties.reply_to().as_ref().unwrap().as_str();
+        publish(&channel, address, requests.iter().map(reply).collect(), kind).await;
+    };
+    let (first, second, ()) = tokio::join!(bus.ask(Add::to(4)), bus.ask(Add::to(21)), serve);
+
+    assert_eq!([first.unwrap(), second.unwrap()], [8, 42]);
 }
 
 async fn a_dead_node_in_the_dsn_is_passed_over(backend: Backend) {

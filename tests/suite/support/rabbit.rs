@@ -19,9 +19,9 @@ pub async fn channel(url: &str) -> Channel {
 /// Deletes every queue and exchange that a test may have made.
 pub async fn remove(url: &str, prefix: &str) {
     let own = ["async", "other", "a", "b"].into_iter().flat_map(|queue| {
-        ["", "_failed", "_failed_failed"]
-            .into_iter()
-            .flat_map(move |role| ["", ".alone"].map(|cell| format!("{prefix}.{queue}{role}{cell}")))
+        ["", "_failed", "_failed_failed"].into_iter().flat_map(move |role| {
+            ["", ".alone", ".due", ".due-to-route"].map(|cell| format!("{prefix}.{queue}{role}{cell}"))
+        })
     });
     let levels = (0..34).rev().map(|level| format!("{level:02}")).chain(["due".into(), "stranded".into()]);
     let channel = channel(url).await;

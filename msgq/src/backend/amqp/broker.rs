@@ -6,6 +6,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
+use futures_util::FutureExt;
+use futures_util::future::maybe_done;
 use lapin::protocol::{AMQPErrorKind, AMQPSoftError};
 use lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
 use lapin::types::ShortString;
@@ -127,4 +129,15 @@ pub(super) fn soft_error(error: &lapin::Error) -> Option<&AMQPSoftError> {
 /// lapin's own conversion panics on a long name.
 pub(super) fn short(text: &str) -> BackendResult<ShortString> {
     ShortString::try_new(text).map_err(|_| BackendError::refused("an AMQP name or routing key has at most 255 bytes"))
+}
+
+/// As `join_all`, for futures that end in the order of their start. Waiting for the last one first
+/// has lapin's thread wake this one once, and not for each.
+pub(super) async fn all_in_order<F: Future>(futures: impl Iterator<Item = F>) -> Vec<F::Output> {
+    let mut all: Vec<_> = futures.map(|future| Box::pin(maybe_done(future))).collect();
+    all.iter_mut().for_each(|future| _ = future.now_or_never());
+    for future in all.iter_mut().rev() {
+        future.await;
+    }
+    all.iter_mut().filter_map(|future| future.as_mut().take_output()).collect()
 }

@@ -98,7 +98,7 @@ impl Browser for AmqpBrowser {
 
     async fn settle(&mut self, settlements: &[Settlement]) -> Vec<BackendResult<Settled>> {
         match &self.walk {
-            Some((session, _)) => session.settle(settlements, u64::MAX).await,
+            Some((session, _)) => session.settle(settlements, u64::MAX, 0).await,
             None => vec![Ok(Settled::Lost); settlements.len()],
         }
     }
@@ -110,7 +110,7 @@ impl Browser for AmqpBrowser {
                 .into_iter()
                 .map(|receipt| Settlement { receipt, action: Action::Release })
                 .collect();
-            session.settle(&worn, 0).await;
+            session.settle(&worn, 0, 0).await;
             session.close().await;
         }
     }

@@ -3,6 +3,9 @@
 //! A delay's binary digits are headers. Level `n` keeps a message whose digit `n` is set, and passes
 //! any other on at once. All messages in one queue wait equally long, so none is held up by another.
 //! They are quorum queues, because only those dead-letter at least once.
+//!
+//! Such a queue stops once 32 of its messages cannot be passed on. So the last one, the exit, belongs
+//! to one destination, and a full queue or a key that matches nothing holds up no other.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -11,8 +14,8 @@ use lapin::ExchangeKind;
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::broker::{Broker, short};
-use super::topology::{Binding, Exchange, Queue, Topology, string, table};
-use crate::transport::{BackendError, BackendResult};
+use super::topology::{Binding, Exchange, Queue, Topology, count, string, table};
+use crate::transport::{BackendError, BackendErrorKind, BackendResult};
 
 /// The last level waits 8.7 years, and RabbitMQ allows 10.
 pub(super) const LEVELS: u32 = 34;
@@ -33,6 +36,13 @@ impl To<'_> {
         match self {
             Self::Exchange(name) => string(&format!("exchange {name}")),
             Self::Queue(name) => string(&format!("queue {name}")),
+        }
+    }
+
+    pub fn exit_name(&self) -> String {
+        match self {
+            Self::Exchange(name) => format!("{name}.due-to-route"),
+            Self::Queue(name) => format!("{name}.due"),
         }
     }
 }
@@ -58,16 +68,16 @@ pub(super) fn route(delay: Duration, to: &To<'_>, headers: &mut FieldTable) -> B
     Ok(steps.ilog2())
 }
 
-fn waiting_room(name: &str, millis: u64, exchange: &str) -> FieldTable {
+fn waiting_room(millis: u64, then: &To<'_>) -> FieldTable {
     let mut arguments = table([
         ("x-queue-type", string("quorum")),
         ("x-message-ttl", AMQPValue::LongLongInt(millis.cast_signed())),
-        ("x-dead-letter-exchange", string(exchange)),
+        ("x-dead-letter-exchange", string(if let To::Exchange(name) = then { name } else { "" })),
         ("x-dead-letter-strategy", string("at-least-once")),
         // With the default, the strategy above is silently ignored.
         ("x-overflow", string("reject-publish")),
     ]);
-    if exchange.is_empty() {
+    if let To::Queue(name) = then {
         arguments.insert("x-dead-letter-routing-key".into(), string(name));
     }
     arguments
@@ -78,28 +88,20 @@ async fn declare_exchange(broker: &Broker, name: &str, otherwise: &str) -> Backe
     Exchange { kind: ExchangeKind::Headers, arguments, ..Exchange::plain(name) }.declare(broker).await
 }
 
-/// Declares levels, and with level 0 the way out to this transport.
+/// Declares levels, and with level 0 the exchange that leads to the exits.
 pub(super) async fn declare(broker: &Broker, topology: &Topology, levels: Range<u32>) -> BackendResult<()> {
     let channel = broker.consuming_channel().await?;
     if levels.start == 0 {
-        // A message whose queue is gone is kept here, instead of blocking the cascade.
+        // A message whose exit is gone is kept here, instead of blocking the cascade.
         let (due, stranded) = (level_name(topology, None), format!("{}.stranded", topology.delay_prefix));
         Exchange::plain(&stranded).declare(broker).await?;
         Queue::plain(&stranded).declare(broker).await?;
         Binding::by(FieldTable::default()).bind_queue(&channel, &stranded, &stranded).await?;
         declare_exchange(broker, &due, &stranded).await?;
-
-        let exchange = &topology.exchange.name;
-        if !exchange.is_empty() {
-            Binding::by(table([(TO, To::Exchange(exchange).header())])).bind_exchange(&channel, exchange, &due).await?;
-        }
-        for Queue { name, .. } in &topology.queues {
-            declare_exit(broker, topology, name).await?;
-        }
     }
     for level in levels {
         let (name, below) = (level_name(topology, Some(level)), level_name(topology, level.checked_sub(1)));
-        Queue::with(&name, waiting_room(&name, STEP_MILLIS << level, &below)).declare(broker).await?;
+        Queue::with(&name, waiting_room(STEP_MILLIS << level, &To::Exchange(&below))).declare(broker).await?;
         declare_exchange(broker, &name, &below).await?;
         let mut digit = FieldTable::default();
         digit.insert(short(&format!("{HEADER_PREFIX}{level}"))?, AMQPValue::Boolean(true));
@@ -108,10 +110,17 @@ pub(super) async fn declare(broker: &Broker, topology: &Topology, levels: Range<
     Ok(())
 }
 
-/// Lets delayed messages out into a queue.
-pub(super) async fn declare_exit(broker: &Broker, topology: &Topology, queue: &str) -> BackendResult<()> {
-    let binding = Binding::by(table([(TO, To::Queue(queue).header())]));
-    binding.bind_queue(&broker.consuming_channel().await?, queue, &level_name(topology, None)).await
+/// Lets delayed messages out of the cascade, whose level 0 must exist.
+pub(super) async fn declare_exit(broker: &Broker, topology: &Topology, to: &To<'_>) -> BackendResult<()> {
+    let (channel, name) = (broker.consuming_channel().await?, to.exit_name());
+    if let To::Queue(queue) = to {
+        let is_missing = |error: &BackendError| error.kind() == BackendErrorKind::Misconfigured;
+        count(&channel, queue)
+            .await
+            .map_err(|error| if is_missing(&error) { BackendError::refused(error) } else { error })?;
+    }
+    Queue::with(&name, waiting_room(1, to)).declare(broker).await?;
+    Binding::by(table([(TO, to.header())])).bind_queue(&channel, &name, &level_name(topology, None)).await
 }
 
 /// The queue from which a suspect of `queue` is taken to run alone.
@@ -121,5 +130,5 @@ pub(super) fn cell_name(queue: &str) -> String {
 
 /// If the suspect's worker dies, it expires from here back into `queue`, marked with where it has been.
 pub(super) async fn declare_cell(broker: &Broker, queue: &str) -> BackendResult<()> {
-    Queue::with(&cell_name(queue), waiting_room(queue, 2000, "")).declare(broker).await.map(drop)
+    Queue::with(&cell_name(queue), waiting_room(2000, &To::Queue(queue))).declare(broker).await.map(drop)
 }

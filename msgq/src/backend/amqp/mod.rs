@@ -5,6 +5,7 @@
 
 mod broker;
 mod browser;
+mod bundle;
 mod delay;
 mod publish;
 mod receiver;
@@ -83,7 +84,11 @@ impl Transport for AmqpTransport {
         let Publisher { broker, topology, .. } = &*self.publisher;
         topology.declare(broker).await?;
         delay::declare(broker, topology, 0..delay::LEVELS).await?;
+        if !topology.exchange.name.is_empty() {
+            delay::declare_exit(broker, topology, &delay::To::Exchange(&topology.exchange.name)).await?;
+        }
         for queue in &*self.queues {
+            delay::declare_exit(broker, topology, &delay::To::Queue(queue)).await?;
             delay::declare_cell(broker, queue).await?;
         }
         Ok(())

@@ -5,18 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use futures_util::future::join_all;
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
 use lapin::protocol::AMQPSoftError;
 use lapin::types::ShortString;
 use lapin::{Channel, Confirmation, PublisherConfirm};
 use parking_lot::Mutex;
 
-use super::broker::{Broker, failure, short, soft_error};
+use super::broker::{Broker, all_in_order, failure, short, soft_error};
 use super::delay::{self, To};
 use super::topology::{Queue, Topology};
 use super::wire;
-use crate::message::{Clock, Due, MessageId};
+use crate::message::{Clock, MessageId};
 use crate::serializer::headers;
 use crate::transport::{BackendError, BackendErrorKind, BackendResult, Backoff, Outgoing};
 
@@ -32,13 +31,17 @@ pub(super) struct Publisher {
     is_declared: AtomicBool,
     /// When it last declared a quorum queue.
     quorum_declared_at: Mutex<Option<Instant>>,
-    /// How many levels of the delay cascade are known to exist.
-    delay_levels: tokio::sync::Mutex<u32>,
-    /// The queues of others that the cascade is known to lead to.
-    exits: Mutex<HashSet<String>>,
+    cascade: tokio::sync::Mutex<Cascade>,
     without_priorities: tokio::sync::OnceCell<Option<String>>,
     /// A batch has its channel to itself. One that failed or timed out is not put back.
     resting: Mutex<Vec<(Channel, usize)>>,
+}
+
+/// The parts of the delay cascade that are known to exist.
+#[derive(Default)]
+struct Cascade {
+    levels: u32,
+    exits: HashSet<String>,
 }
 
 /// One message, ready for the wire.
@@ -58,8 +61,7 @@ impl Publisher {
             released: Default::default(),
             is_declared: AtomicBool::new(false),
             quorum_declared_at: Mutex::default(),
-            delay_levels: Default::default(),
-            exits: Mutex::default(),
+            cascade: Default::default(),
             without_priorities: Default::default(),
             resting: Mutex::default(),
         }
@@ -92,7 +94,7 @@ impl Publisher {
     /// The broker may have come back empty.
     pub async fn forget_declarations(&self) {
         self.is_declared.store(false, Ordering::Relaxed);
-        *self.delay_levels.lock().await = 0;
+        *self.cascade.lock().await = Cascade::default();
     }
 
     pub async fn send(&self, messages: &[&Outgoing]) -> Vec<BackendResult<()>> {
@@ -163,11 +165,12 @@ impl Publisher {
             });
         }
 
-        let sent = join_all(prepared.iter_mut().flatten().map(|publish| publish.start(&channel))).await;
+        let sent = all_in_order(prepared.iter_mut().flatten().map(|publish| publish.start(&channel))).await;
         let mut answers = Vec::with_capacity(sent.len());
-        for confirm in sent {
+        for confirm in sent.into_iter().rev() {
             answers.push(async { confirm?.await }.await);
         }
+        answers.reverse();
         // Every publish after the one that closed the channel fails too, with no reason of its own.
         if let Some(error) =
             answers.iter().filter_map(|answer| answer.as_ref().err()).max_by_key(|error| soft_error(error).is_some())
@@ -202,22 +205,11 @@ impl Publisher {
             self.check_priorities().await?;
         }
 
-        let (mut wire, mut exchange) = (wire::write(message, frame_max)?, short(exchange)?);
-        let delay = match message.due {
-            Due::After(delay) => delay,
-            Due::At(time) => Clock::default().until(time),
-        };
+        let (mut wire, mut exchange) = (wire::write(message, frame_max, false)?, short(exchange)?);
+        let delay = Clock::default().wait_for(message.due);
         if delay > Duration::ZERO {
             let level = delay::route(delay, &to, &mut wire.headers)?;
-            self.ensure_levels(level + 1).await?;
-            if let To::Queue(name) = to
-                && self.topology.auto_setup
-                && queues.iter().all(|own| own.name != name)
-                && !self.exits.lock().contains(name)
-            {
-                delay::declare_exit(&self.broker, &self.topology, name).await?;
-                self.exits.lock().insert(name.into());
-            }
+            self.ensure_cascade(level + 1, &to).await?;
             exchange = short(&delay::level_name(&self.topology, Some(level)))?;
         }
         if wire.properties.message_id().is_none() {
@@ -237,29 +229,21 @@ impl Publisher {
         })
     }
 
-    async fn ensure_levels(&self, count: u32) -> BackendResult<()> {
-        let mut known = self.delay_levels.lock().await;
-        if self.topology.auto_setup && *known < count {
-            delay::declare(&self.broker, &self.topology, *known..count).await?;
+    async fn ensure_cascade(&self, levels: u32, to: &To<'_>) -> BackendResult<()> {
+        if !self.topology.auto_setup {
+            return Ok(());
+        }
+        let (mut known, exit) = (self.cascade.lock().await, to.exit_name());
+        if known.levels < levels {
+            delay::declare(&self.broker, &self.topology, known.levels..levels).await?;
             self.note_quorum_declared();
-            *known = count;
+            known.levels = levels;
+        }
+        if !known.exits.contains(&exit) {
+            delay::declare_exit(&self.broker, &self.topology, to).await?;
+            known.exits.insert(exit);
         }
         Ok(())
-    }
-
-    /// Sends replies. Nothing waits for the broker: a caller that is gone needs none, and one that loses its reply times out.
-    pub async fn reply(&self, replies: &[(&str, &Outgoing)]) -> BackendResult<()> {
-        let (channel, frame_max) = self.broker.replying_channel().await?;
-        let send = async |&(address, message): &(&str, &Outgoing)| {
-            let wire::Wire { properties, headers, body } = wire::write(message, frame_max)?;
-            let properties = if headers.inner().is_empty() { properties } else { properties.with_headers(headers) };
-            let properties = properties.with_delivery_mode(1);
-            channel
-                .basic_publish("".into(), short(address)?, BasicPublishOptions::default(), &body, properties)
-                .await
-                .map_err(failure)
-        };
-        join_all(replies.iter().map(send)).await.into_iter().try_for_each(|sent| sent.map(drop))
     }
 }
 

@@ -1,5 +1,7 @@
 //! Request and reply, by plain `reply_to` and `correlation_id`.
 
+use std::any::Any;
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,19 +13,27 @@ use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, Consumer};
 use parking_lot::Mutex;
 
-use super::broker::{Broker, failure, short};
+use super::broker::{Broker, all_in_order, failure, short};
 use super::topology::table;
-use super::{AmqpTransport, wire};
+use super::{AmqpTransport, bundle, wire};
 use crate::serializer::Encoded;
-use crate::transport::{BackendError, BackendResult, Capabilities, Inbox, Outgoing, Receiver, ReplySource, Transport};
+use crate::transport::{
+    BackendError, BackendResult, Capabilities, Inbox, Outgoing, Receiver, Replacement, ReplySource, Transport,
+};
 
-/// The most replies to hand over at once.
+/// The most messages to hand over at once.
 const BATCH: usize = 1024;
 
 /// Some caller's reply queue. It is only ever sent to.
 pub(super) struct ReplyQueue {
     pub address: String,
     pub through: AmqpTransport,
+}
+
+impl ReplyQueue {
+    pub fn of(replacement: &Replacement) -> Option<&Self> {
+        (replacement.target.as_deref()? as &dyn Any).downcast_ref()
+    }
 }
 
 #[async_trait]
@@ -34,12 +44,23 @@ impl Transport for ReplyQueue {
 
     async fn send(&self, messages: &[Outgoing]) -> Vec<BackendResult<()>> {
         let replies: Vec<_> = messages.iter().map(|message| (&*self.address, message)).collect();
-        vec![self.through.publisher.reply(&replies).await; messages.len()]
+        vec![send(&self.through.publisher.broker, &replies).await; messages.len()]
     }
 
     fn receiver(&self) -> Box<dyn Receiver> {
         AmqpTransport { queues: [self.address.clone()].into(), ..self.through.clone() }.receiver()
     }
+}
+
+/// Nothing waits for the broker: a caller that is gone needs no reply, and one that loses its reply times out.
+pub(super) async fn send(broker: &Broker, replies: &[(&str, &Outgoing)]) -> BackendResult<()> {
+    let (channel, frame_max) = broker.replying_channel().await?;
+    let send = async |(address, message): &(&str, Cow<'_, Outgoing>)| {
+        let wire::Wire { properties, headers, body } = wire::write(message, frame_max, true)?;
+        let properties = if headers.inner().is_empty() { properties } else { properties.with_headers(headers) };
+        channel.basic_publish("".into(), short(address)?, Default::default(), &body, properties).await.map_err(failure)
+    };
+    all_in_order(bundle::pack(replies).iter().map(send)).await.into_iter().try_for_each(|sent| sent.map(drop))
 }
 
 /// The one inbox of this process on a broker.
@@ -110,6 +131,7 @@ impl ReplySource for Arc<Source> {
             *self.channel.lock() = None;
             return Err(BackendError::unavailable("the reply queue was closed"));
         };
-        Ok(std::iter::once(first).chain(std::iter::from_fn(|| self.pushed().now_or_never()?)).take(BATCH).collect())
+        let messages = std::iter::once(first).chain(std::iter::from_fn(|| self.pushed().now_or_never()?));
+        Ok(messages.take(BATCH).flat_map(bundle::unpack).collect())
     }
 }

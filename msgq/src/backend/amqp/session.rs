@@ -1,6 +1,5 @@
 //! One channel's unacknowledged messages, and settling them.
 
-use std::any::Any;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -12,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::broker::{failure, short};
 use super::publish::Publisher;
-use super::replies::ReplyQueue;
+use super::replies::{self, ReplyQueue};
 use super::wire;
 use crate::message::stamp::PriorityStamp;
 use crate::transport::{Action, BackendResult, Delivery, Due, Outgoing, Receipt, Replacement, Settled, Settlement};
@@ -31,6 +30,8 @@ pub(super) struct Session {
     /// By delivery tag. A tag leaves only once its answer is on the way, or else an acknowledgement
     /// of all up to a later tag could overtake it.
     unsettled: Mutex<BTreeMap<u64, Held>>,
+    /// Tags whose acknowledgements wait to share a frame.
+    gathered: Mutex<Vec<u64>>,
 }
 
 #[derive(Default)]
@@ -62,6 +63,7 @@ impl Session {
             number: fastrand::u64(..),
             answering: Default::default(),
             unsettled: Mutex::default(),
+            gathered: Mutex::default(),
         })
     }
 
@@ -104,10 +106,16 @@ impl Session {
     }
 
     /// Stores every replacement first. `known_up_to` is the tag below which each delivery has been [held](Self::hold).
-    pub async fn settle(&self, settlements: &[Settlement], known_up_to: u64) -> Vec<BackendResult<Settled>> {
-        let is_held = |settlement: &Settlement| {
-            self.channel.status().connected() && self.fingerprint(settlement.receipt).is_some()
-        };
+    ///
+    /// Up to `may_gather` acknowledgements may be left for a later call to send.
+    pub async fn settle(
+        &self,
+        settlements: &[Settlement],
+        known_up_to: u64,
+        may_gather: usize,
+    ) -> Vec<BackendResult<Settled>> {
+        let is_open = self.channel.status().connected();
+        let is_held = |settlement: &Settlement| is_open && self.fingerprint(settlement.receipt).is_some();
         let mut results: Vec<_> =
             settlements.iter().map(|one| Ok(if is_held(one) { Settled::Done } else { Settled::Lost })).collect();
         let copies = self.store_replacements(settlements, &mut results).await;
@@ -119,7 +127,13 @@ impl Session {
             let is_release = matches!(settlement.action, Action::Release) && !copies.contains(&position);
             if is_release { &mut releases } else { &mut acks }.push(settlement.receipt.message);
         }
-        if self.answer(acks, releases, known_up_to).await.is_err() {
+        let waiting = {
+            let mut gathered = self.gathered.lock();
+            gathered.append(&mut acks);
+            gathered.len()
+        };
+        let may_wait = waiting <= may_gather && settlements.iter().all(|one| leaves_nothing_queued(&one.action));
+        if !may_wait && self.answer(releases, known_up_to).await.is_err() {
             results.iter_mut().flatten().for_each(|settled| *settled = Settled::Lost);
         }
         results
@@ -143,8 +157,8 @@ impl Session {
                     copies.extend(copy.map(|copy| (position, copy)));
                 }
                 Action::Replace(replacements) => {
-                    for Replacement { target, message } in replacements {
-                        match target.as_deref().and_then(|target| (target as &dyn Any).downcast_ref::<ReplyQueue>()) {
+                    for replacement @ Replacement { message, .. } in replacements {
+                        match ReplyQueue::of(replacement) {
                             Some(queue) => replies.push((position, (&*queue.address, message))),
                             None => messages.push((position, message)),
                         }
@@ -158,7 +172,7 @@ impl Session {
 
         let mut stored = if messages.is_empty() { Vec::new() } else { self.publisher.send(&messages).await };
         if !replies.is_empty() {
-            stored.extend(vec![self.publisher.reply(&replies).await; replies.len()]);
+            stored.extend(vec![replies::send(&self.publisher.broker, &replies).await; replies.len()]);
         }
         for (position, error) in places
             .into_iter()
@@ -172,8 +186,9 @@ impl Session {
     }
 
     /// One frame acknowledges the whole run of tags that nothing unsettled comes before.
-    async fn answer(&self, mut acks: Vec<u64>, mut releases: Vec<u64>, known_up_to: u64) -> lapin::Result<()> {
+    async fn answer(&self, mut releases: Vec<u64>, known_up_to: u64) -> lapin::Result<()> {
         let _answering = self.answering.lock().await;
+        let mut acks = std::mem::take(&mut *self.gathered.lock());
         acks.sort_unstable();
         releases.sort_unstable();
         let run = self
@@ -198,6 +213,15 @@ impl Session {
     /// Returns once the broker has seen every answer, and has taken back the rest.
     pub async fn close(&self) {
         _ = self.channel.close(200, "".into()).await;
+    }
+}
+
+/// A stored copy must not run while a crash could still bring its original back.
+fn leaves_nothing_queued(action: &Action) -> bool {
+    match action {
+        Action::Ack => true,
+        Action::Release => false,
+        Action::Replace(replacements) => replacements.iter().all(|one| ReplyQueue::of(one).is_some()),
     }
 }
 

@@ -16,6 +16,7 @@ use lapin::options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::broker::{failure, short};
@@ -30,6 +31,9 @@ const TURNAROUND: Duration = Duration::from_millis(3);
 /// The longest that a claim waits for a message that the broker says is ready.
 pub(super) const PUSH_PATIENCE: Duration = Duration::from_millis(100);
 
+/// The longest that an acknowledgement waits for others. Each frame costs a busy broker as much as a message.
+const GATHERING: Duration = Duration::from_millis(5);
+
 /// One channel, and its consumers.
 pub(super) struct Subscription {
     pub session: Session,
@@ -38,6 +42,8 @@ pub(super) struct Subscription {
     /// Taken by whatever starts or ends consumers.
     control: tokio::sync::Mutex<()>,
     waker: Arc<PushWaker>,
+    /// Raised when acknowledgements may have been left to gather.
+    gathering: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -98,6 +104,14 @@ async fn give_back_what_sits(subscription: Weak<Subscription>) {
     }
 }
 
+async fn send_what_has_gathered(subscription: Weak<Subscription>, mut gathering: watch::Receiver<()>) {
+    while gathering.changed().await.is_ok() {
+        sleep(GATHERING).await;
+        let Some(open) = subscription.upgrade() else { return };
+        open.settle_now(&[]).await;
+    }
+}
+
 impl Subscription {
     pub async fn open(publisher: &Arc<Publisher>, queues: &[String]) -> BackendResult<Arc<Self>> {
         let (session, state) = (Session::open(publisher).await?, Mutex::new(State { next_tag: 1, ..State::default() }));
@@ -107,7 +121,9 @@ impl Subscription {
             state,
             control: Default::default(),
             waker: Arc::default(),
+            gathering: watch::Sender::default(),
         });
+        tokio::spawn(send_what_has_gathered(Arc::downgrade(&open), open.gathering.subscribe()));
         tokio::spawn(give_back_what_sits(Arc::downgrade(&open)));
         Ok(open)
     }
@@ -180,12 +196,15 @@ impl Subscription {
             .hash_one((delivery.properties.message_id(), &delivery.data[..delivery.data.len().min(64)]));
         let is_own_release = || self.session.publisher.released.0.lock().remove(&fingerprint) && !is_worn(&delivery);
         let lapsed = match () {
-            () if has_left_cell(&delivery, queue) => Some(Company::Alone),
+            () if has_left_cell(&delivery, queue) || (delivery.redelivered && credit.is_none()) => Some(Company::Alone),
             () if delivery.redelivered && !is_own_release() => Some(Company::Shared),
             () => None,
         };
-        // PHP spends a retry on any message that is marked as redelivered.
-        let needs_copy = credit.is_none() || (self.session.publisher.topology.is_shared && lapsed.is_none());
+        // A release marks a message as redelivered. PHP spends a retry on that, and another worker counts a
+        // lapse, of which only the first is free.
+        let has_no_lapse_to_spare =
+            self.session.publisher.topology.is_shared || wire::header(&delivery, headers::LAPSES).is_some();
+        let needs_copy = credit.is_none() || (has_no_lapse_to_spare && lapsed.is_none());
         let held = |held: &Delivery| Held { fingerprint, copy: needs_copy.then(|| copy_of(held)), _credit: credit };
         Delivery { lapsed, ..self.session.hold(queue, delivery, held) }
     }
@@ -257,14 +276,25 @@ impl Subscription {
 
         let releases =
             pushed.iter().map(|(delivery, _)| Settlement { receipt: delivery.receipt, action: Action::Release });
-        let mut results = self.settle(&Vec::from_iter(settlements.iter().cloned().chain(releases))).await;
+        let mut results = self.settle_now(&Vec::from_iter(settlements.iter().cloned().chain(releases))).await;
         results.truncate(settlements.len());
         results
     }
 
+    /// Only a consumer with credit to spare lets acknowledgements gather.
     pub async fn settle(&self, settlements: &[Settlement]) -> Vec<BackendResult<Settled>> {
+        let (known_up_to, spare) = {
+            let state = self.state.lock();
+            (state.next_tag, if state.consumers.is_empty() { 0 } else { state.prefetch.saturating_sub(64) / 4 })
+        };
+        let results = self.session.settle(settlements, known_up_to, spare).await;
+        self.gathering.send_if_modified(|()| spare > 0);
+        results
+    }
+
+    async fn settle_now(&self, settlements: &[Settlement]) -> Vec<BackendResult<Settled>> {
         let known_up_to = self.state.lock().next_tag;
-        self.session.settle(settlements, known_up_to).await
+        self.session.settle(settlements, known_up_to, 0).await
     }
 
     async fn ready(&self) -> BackendResult<u32> {
@@ -341,15 +371,23 @@ impl Subscription {
             }
             publisher.ensure_cell(queue).await?;
             let cell = delay::cell_name(queue);
+            let from_cell = async || {
+                Ok(self.session.get(&cell).await?.map(|got| self.admit(&mut self.state.lock(), queue, got, None)))
+            };
+            // One whose worker has just died is still there. Behind it this one would expire, as if it had lapsed.
+            if let Some(earlier) = from_cell().await? {
+                self.settle_now(&[Settlement { receipt: first.receipt, action: Action::Release }]).await;
+                return Ok(Some(earlier));
+            }
             let stored =
                 publisher.send_to(Some(&cell), &[&copy_of(&first)]).await.into_iter().collect::<BackendResult<()>>();
-            self.settle(&[Settlement {
+            self.settle_now(&[Settlement {
                 receipt: first.receipt,
                 action: if stored.is_ok() { Action::Ack } else { Action::Release },
             }])
             .await;
             stored?;
-            return Ok(self.session.get(&cell).await?.map(|got| self.admit(&mut self.state.lock(), queue, got, None)));
+            return from_cell().await;
         }
         Ok(None)
     }

@@ -12,7 +12,7 @@ use crate::serializer::{Encoded, Headers, StampCodec, TYPE_HEADER, headers};
 use crate::transport::{BackendError, BackendResult, Outgoing};
 
 const PERSISTENT: u8 = 2;
-const CONTENT_TYPE: &str = "Content-Type";
+pub(super) const CONTENT_TYPE: &str = "Content-Type";
 /// Says how many bytes at the start of the body are headers, as JSON, that did not fit a frame.
 const SPILLED: &str = "msgq-spilled";
 /// For the properties, and the headers of a delay and of the broker's dead-lettering.
@@ -29,7 +29,7 @@ pub(super) struct Wire<'a> {
 }
 
 /// Headers that overflow their frame would close the whole connection, so they move into the body.
-pub(super) fn write(message: &Outgoing, frame_max: usize) -> BackendResult<Wire<'_>> {
+pub(super) fn write(message: &Outgoing, frame_max: usize, is_reply: bool) -> BackendResult<Wire<'_>> {
     let Encoded { body, headers: all } = &message.encoded;
     let own = all.iter().filter(|(name, _)| !PROPERTIES.contains(&name.as_str()));
     let size: usize = own.clone().map(|(name, value)| name.len() + value.len() + 8).sum();
@@ -44,19 +44,22 @@ pub(super) fn write(message: &Outgoing, frame_max: usize) -> BackendResult<Wire<
         table.insert(SPILLED.into(), string(&json.len().to_string()));
         body = [&json, &*body].concat().into();
     }
-    Ok(Wire { properties: properties(all, message.priority)?, headers: table, body })
+    Ok(Wire { properties: properties(all, message.priority, is_reply)?, headers: table, body })
 }
 
-fn properties(all: &Headers, priority: u8) -> BackendResult<BasicProperties> {
-    let now = Timestamp::now();
-    let mut properties = BasicProperties::default().with_timestamp(now.as_second().unsigned_abs());
+fn properties(all: &Headers, priority: u8, is_reply: bool) -> BackendResult<BasicProperties> {
+    let mut properties = BasicProperties::default();
     properties = properties.with_content_type(short(all.get(CONTENT_TYPE).map_or("application/json", String::as_str))?);
-    // A request is worth nothing once its caller has given up, so it is not written to disk.
-    properties = match all.get(headers::EXPIRES_AT).and_then(|time| time.parse::<i64>().ok()) {
-        Some(time) => properties
-            .with_expiration(short(&time.saturating_sub(now.as_millisecond()).clamp(1, i32::MAX.into()).to_string())?),
-        None => properties.with_delivery_mode(PERSISTENT),
-    };
+    if !is_reply {
+        let now = Timestamp::now();
+        properties = properties.with_timestamp(now.as_second().unsigned_abs());
+        // A request is worth nothing once its caller has given up, so it is not written to disk.
+        let left = |time: i64| time.saturating_sub(now.as_millisecond()).clamp(1, i32::MAX.into());
+        properties = match all.get(headers::EXPIRES_AT).and_then(|time| time.parse().ok()) {
+            Some(time) => properties.with_expiration(short(&left(time).to_string())?),
+            None => properties.with_delivery_mode(PERSISTENT),
+        };
+    }
     let optional: [(_, Setter); 3] = [
         (StampCodec::id(all), BasicProperties::with_message_id),
         (all.get(headers::REPLY_TO).map(String::as_str), BasicProperties::with_reply_to),
@@ -79,7 +82,8 @@ pub(super) fn read(delivery: AmqpDelivery) -> Encoded {
             .any(|note| name.starts_with(note))
     };
     let own = properties.headers().iter().flat_map(FieldTable::inner).filter(|(name, _)| !is_note(name.as_str()));
-    let mut all: Headers = own.map(|(name, value)| (name.to_string(), text(value))).collect();
+    let mut all = Headers::new();
+    all.extend(own.map(|(name, value)| (name.as_str().into(), text(value))));
 
     let spilled = all.get(SPILLED).and_then(|size| size.parse().ok());
     if let Some((size, spilled)) =
@@ -98,7 +102,7 @@ pub(super) fn read(delivery: AmqpDelivery) -> Encoded {
     ];
     for (name, value) in optional {
         if let Some(value) = value.filter(|value| !value.as_str().is_empty()) {
-            all.entry(name.into()).or_insert_with(|| value.to_string());
+            all.entry(name.into()).or_insert_with(|| value.as_str().into());
         }
     }
     Encoded { body, headers: all }
