@@ -1,5 +1,6 @@
 //! A record of what handlers did, shared by the processes of one test.
 
+use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
@@ -15,16 +16,17 @@ const PATIENCE: Duration = Duration::from_mins(2);
 #[derive(Clone)]
 pub struct Ledger(Arc<Shared>);
 
+type EntriesByKind = HashMap<String, Vec<Entry>>;
+
 struct Shared {
     gate: PathBuf,
     file: File,
-    read: Mutex<(BufReader<File>, String, Vec<Entry>)>,
+    read: Mutex<(BufReader<File>, String, EntriesByKind)>,
     envelopes: Mutex<Vec<(&'static str, Envelope)>>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Entry {
-    pub what: String,
     pub id: u64,
     pub at: SystemTime,
     pub process: u32,
@@ -34,7 +36,7 @@ impl Ledger {
     pub fn open(folder: &Path) -> Self {
         let path = folder.join("ledger");
         let file = OpenOptions::new().create(true).append(true).open(&path).unwrap();
-        let read = Mutex::new((BufReader::new(File::open(path).unwrap()), String::new(), Vec::new()));
+        let read = Mutex::new((BufReader::new(File::open(path).unwrap()), String::new(), HashMap::new()));
         Self(Arc::new(Shared { gate: folder.join("gate"), file, read, envelopes: Mutex::default() }))
     }
 
@@ -51,8 +53,7 @@ impl Ledger {
         while reader.read_line(line).unwrap() > 0 && line.ends_with('\n') {
             if let [what, id, micros, process, "."] = line.split_whitespace().collect::<Vec<_>>()[..] {
                 let at = SystemTime::UNIX_EPOCH + Duration::from_micros(micros.parse().unwrap());
-                entries.push(Entry {
-                    what: what.into(),
+                entries.entry(what.into()).or_default().push(Entry {
                     id: id.parse().unwrap(),
                     at,
                     process: process.parse().unwrap(),
@@ -60,7 +61,7 @@ impl Ledger {
             }
             line.clear();
         }
-        entries.iter().filter(|entry| entry.what == what).cloned().collect()
+        entries.get(what).cloned().unwrap_or_default()
     }
 
     /// In the order in which they were noted.

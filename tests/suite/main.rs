@@ -62,4 +62,5 @@ mod servers {
     mod rabbit_routing;
     mod redis;
     mod symfony;
+    mod tls;
 }

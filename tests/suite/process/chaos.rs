@@ -134,6 +134,10 @@ async fn nothing_is_lost(backend: Backend, mut server: Server) {
     };
     let (_, struck) = tokio::join!(join_all(buses.iter().cycle().take(CALLERS as usize).map(produce)), disturb);
 
+    if let Server::Rabbit(node) = &server {
+        // A listing holds its messages, and a long one would outlast the node's short limit.
+        node.control(&["eval", "application:set_env(rabbit, consumer_timeout, 1800000)."]).await;
+    }
     // RabbitMQ may take three minutes to move a delayed message on after a restart.
     let (accepted, mut best) = (accepted.into_inner(), (usize::MAX, Instant::now()));
     let audit = loop {

@@ -10,6 +10,7 @@ on_backends!(server:
     every_accepted_message_is_handled_through_cuts_stalls_and_half_open_connections,
     a_worker_waits_for_its_server_and_obeys_a_signal_meanwhile,
     a_refused_login_is_reported_without_its_password,
+    stalled_limited_and_idle_transports_hold_up_no_later_one,
 );
 
 mod with_leases {
@@ -108,4 +109,29 @@ async fn a_refused_login_is_reported_without_its_password(backend: Backend) {
         assert_has!(error, "transport `async`");
         assert!(!error.contains("Zq9") && !error.contains("Xk7"), "{error}");
     }
+}
+
+async fn stalled_limited_and_idle_transports_hold_up_no_later_one(backend: Backend) {
+    let proxy = Proxy::to(backend.address()).await;
+    let stalled = backend.dsn("a").replacen(backend.address(), &format!("127.0.0.1:{}", proxy.port), 1);
+    let limiter = "rate_limiter: { slow: { policy: sliding_window, limit: 1, interval: 1h } }";
+    let others = format!("stalled: '{stalled}', limited: {{ dsn: '{}', rate_limiter: slow }}", backend.dsn("b"));
+    let app = App::with(backend, &format!("{limiter}, transports: {{ {others} }}"));
+    let messenger = app.messenger().await;
+    let bus = messenger.bus();
+    bus.dispatch_all((1000..1100).map(Job::new)).via("limited").await.unwrap();
+
+    // One at a time: if each waited for the stalled transport's time limit, the test would never end.
+    let one_by_one = async {
+        app.ledger.has(1, "done").await;
+        proxy.set(Network::Stalled);
+        for id in 0..100 {
+            bus.dispatch(Job::new(id)).await.unwrap();
+            app.ledger.has(id as usize + 2, "done").await;
+        }
+        proxy.set(Network::Up);
+    };
+    messenger.worker(["stalled", "limited", "other", "async"]).run_until(one_by_one).await.unwrap();
+
+    assert_eq!(app.ledger.ids("done")[1..], range(100));
 }

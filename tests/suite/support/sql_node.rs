@@ -12,12 +12,15 @@ pub struct Node {
     is_postgres: bool,
     port: u16,
     process: Option<Process>,
-    folder: TempDir,
+    pub folder: TempDir,
+    /// Ends the server's command line, from its next start on.
+    pub flags: String,
 }
 
 impl Node {
     pub async fn start(is_postgres: bool) -> Self {
-        let mut node = Self { is_postgres, port: free_port(), process: None, folder: TempDir::new().unwrap() };
+        let folder = TempDir::new().unwrap();
+        let mut node = Self { is_postgres, port: free_port(), process: None, folder, flags: String::new() };
         std::fs::set_permissions(&node.folder, std::fs::Permissions::from_mode(0o777)).unwrap();
         let data = node.folder.path().join("data").display().to_string();
         let create = match is_postgres {
@@ -32,7 +35,7 @@ impl Node {
     }
 
     /// Neither server runs as root.
-    fn run(&self, line: &str) -> Process {
+    pub fn run(&self, line: &str) -> Process {
         let mut command = Command::new("setpriv");
         if self.folder.path().metadata().unwrap().uid() == 0 {
             command.args(["--reuid=nobody", "--regid=nogroup", "--clear-groups"]);
@@ -40,7 +43,7 @@ impl Node {
         let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten();
         let programs: String = versions.map(|version| format!(":{}/bin", version.unwrap().path().display())).collect();
         command.env("PATH", format!("{}:/usr/sbin{programs}", std::env::var("PATH").unwrap()));
-        command.args(line.split(' ')).current_dir(&self.folder);
+        command.args(line.split_whitespace()).current_dir(&self.folder);
         Process::spawn(command)
     }
 
@@ -62,10 +65,10 @@ impl Node {
         if let Some(process) = self.process.take() {
             process.finish().await;
         }
-        let (folder, port, url) = (self.folder.path().display(), self.port, self.url());
+        let (folder, port, url, flags) = (self.folder.path().display(), self.port, self.url(), &self.flags);
         self.process = Some(self.run(&match self.is_postgres {
-            true => format!("postgres -D data -h 127.0.0.1 -p {port} -k {folder}"),
-            false => format!("mariadbd --no-defaults --datadir={folder}/data --socket={folder}/socket --bind-address=127.0.0.1 --port={port}"),
+            true => format!("postgres -D data -h 127.0.0.1 -p {port} -k {folder} {flags}"),
+            false => format!("mariadbd --no-defaults --datadir={folder}/data --socket={folder}/socket --bind-address=127.0.0.1 --port={port} {flags}"),
         }));
         while if self.is_postgres {
             PgConnection::connect(&url).await.is_err()
