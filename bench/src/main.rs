@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use report::Row;
 use scenario::Scenario;
-use systems::Backend;
+use systems::{Backend, Role};
 
 #[derive(Parser)]
 struct Options {
@@ -37,7 +37,7 @@ struct Options {
     #[arg(long, value_enum, value_delimiter = ',', num_args = 0..)]
     wide: Option<Vec<wide::Probe>>,
 
-    /// How long the soak probe runs
+    /// How long the soak and snapshot probes run
     #[arg(long, default_value_t = 600)]
     soak_seconds: u64,
 
@@ -91,16 +91,24 @@ async fn measure(backend: Backend, scenario: Scenario, options: &Options) -> Res
     let mut entrants = scenario.entrants(backend);
     entrants.retain(|entrant| entrant.name.contains(&options.only));
     let mut samples = vec![Vec::new(); entrants.len()];
-    for _ in 0..options.rounds {
+    for round in 1..=options.rounds {
         for (entrant, samples) in entrants.iter().zip(&mut samples) {
             let folder = tempfile::tempdir()?;
             let url = backend.url(folder.path());
             let system = (entrant.open)(url.clone()).await?;
             let figure = scenario.run(&system, &url, scenario.share(backend, options.messages)).await;
             system.close().await?;
-            let figure = figure.with_context(|| format!("{} on {backend:?}, {scenario:?}", entrant.name))?;
-            eprintln!("{backend:?} {scenario:?} {}: {figure:.2}", entrant.name);
-            samples.push(figure);
+            match figure.with_context(|| format!("{} on {backend:?}, {scenario:?}", entrant.name)) {
+                Ok(figure) => {
+                    eprintln!("{backend:?} {scenario:?} {}: {figure:.2}", entrant.name);
+                    samples.push(figure);
+                }
+                // A peer that stalls now and then is judged by its good rounds.
+                Err(error) if entrant.role == Role::Peer && (!samples.is_empty() || round < options.rounds) => {
+                    eprintln!("left out: {error:#}");
+                }
+                Err(error) => return Err(error),
+            }
         }
     }
     Ok(Row::new(backend, scenario, entrants.iter().zip(samples)))

@@ -64,7 +64,7 @@ impl Scenario {
             Self::Enqueue64 => entrant.name != "sqlx",
             _ => true,
         };
-        let all = if self == Self::SharedDrain { sharing_entrants() } else { backend.entrants() };
+        let all = if self == Self::SharedDrain { sharing_entrants(backend) } else { backend.entrants() };
         all.into_iter().filter(takes_part).collect()
     }
 

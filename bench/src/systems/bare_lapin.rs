@@ -19,6 +19,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::amqp::Amqp;
+use super::msgq::Format;
 use super::{Job, NAME, OnJob, System};
 
 const CONFIRMS_IN_FLIGHT: usize = 2_048;
@@ -42,10 +43,10 @@ pub struct BareLapin {
 
 impl BareLapin {
     /// Creates an empty queue, deleting any that an earlier run left behind.
-    pub async fn open(url: &str) -> Result<Self> {
+    pub async fn open(url: &str, format: Format) -> Result<Self> {
         let (publishing, consuming) = (Amqp::connect(url).await?, Amqp::connect(url).await?);
         consuming.clear().await?;
-        declare(&consuming.channel).await?;
+        declare(&consuming.channel, format).await?;
         publishing.channel.confirm_select(Default::default()).await?;
         let replying = publishing.connection.create_channel().await?;
 
@@ -135,11 +136,16 @@ fn table<const N: usize>(entries: [(&str, AMQPValue); N]) -> FieldTable {
     BTreeMap::from(entries.map(|(name, value)| (ShortString::from(name), value))).into()
 }
 
-async fn declare(channel: &Channel) -> Result<()> {
+async fn declare(channel: &Channel, format: Format) -> Result<()> {
     let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
     channel.exchange_declare(NAME.into(), ExchangeKind::Fanout, durable, Default::default()).await?;
-    let arguments =
-        table([("x-queue-type", AMQPValue::LongString("classic".into())), ("x-max-priority", AMQPValue::LongInt(9))]);
+    let arguments = match format {
+        Format::Native => table([
+            ("x-queue-type", AMQPValue::LongString("classic".into())),
+            ("x-max-priority", AMQPValue::LongInt(9)),
+        ]),
+        Format::Symfony => FieldTable::default(),
+    };
     channel.queue_declare(NAME.into(), QueueDeclareOptions { durable: true, ..Default::default() }, arguments).await?;
     Ok(channel.queue_bind(NAME.into(), NAME.into(), "".into(), Default::default(), Default::default()).await?)
 }

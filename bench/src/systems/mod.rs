@@ -125,11 +125,15 @@ macro_rules! entrant {
 }
 
 /// Those that read a queue in Symfony's format, on any backend.
-pub fn sharing_entrants() -> Vec<Entrant> {
-    vec![
+pub fn sharing_entrants(backend: Backend) -> Vec<Entrant> {
+    let mut entrants = vec![
         entrant!("msgq", Msgq, msgq::Msgq, msgq::Format::Symfony),
         entrant!("4 Symfony workers", Peer, symfony::Symfony),
-    ]
+    ];
+    if backend == Backend::Amqp {
+        entrants.push(entrant!("lapin", Bare, bare_lapin::BareLapin, msgq::Format::Symfony));
+    }
+    entrants
 }
 
 impl Entrant {
@@ -179,7 +183,7 @@ impl Backend {
             Self::Mysql => {
                 vec![entrant!("apalis", Peer, apalis_mysql::ApalisMysql), entrant!("sqlx", Bare, bare_sql::BareSql)]
             }
-            Self::Amqp => vec![entrant!("lapin", Bare, bare_lapin::BareLapin).with_replies()],
+            Self::Amqp => vec![entrant!("lapin", Bare, bare_lapin::BareLapin, msgq::Format::Native).with_replies()],
             Self::Redis => vec![
                 entrant!("apalis", Peer, apalis_redis::ApalisRedis),
                 entrant!("BullMQ", Peer, bullmq::Bullmq),

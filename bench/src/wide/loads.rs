@@ -104,6 +104,30 @@ pub async fn features(figures: &mut Figures) -> Result<()> {
     Ok(())
 }
 
+/// 100 callers, with and without notifications. The median of four turns each.
+pub async fn notifications(figures: &mut Figures) -> Result<()> {
+    if figures.backend != Backend::Postgres {
+        return Ok(());
+    }
+    let mut rates = [Vec::new(), Vec::new()];
+    for is_on in [false, true, true, false].repeat(2) {
+        let overrides = format!("transports: {{ async: {{ options: {{ use_notify: {is_on} }} }} }}");
+        let (rig, start) = (Rig::new(figures.backend, &overrides).await?, Instant::now());
+        let caller = async || {
+            for work in plain(500) {
+                rig.bus.dispatch(work).await?;
+            }
+            anyhow::Ok(())
+        };
+        try_join_all((0..100).map(|_| caller())).await?;
+        rates[usize::from(is_on)].push(1.0 / start.elapsed().as_secs_f64());
+        rig.close().await?;
+    }
+    let [without, with] = rates.map(crate::report::median);
+    figures.add("With notifications: % of the rate without", with / without * 100.0);
+    Ok(())
+}
+
 /// The median of eight turns each, in an order that favours neither.
 pub async fn metrics(figures: &mut Figures) -> Result<()> {
     let (rig, mut rates) = (Rig::new(figures.backend, "").await?, [Vec::new(), Vec::new()]);

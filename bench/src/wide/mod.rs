@@ -22,6 +22,8 @@ pub enum Probe {
     Features,
     /// What `--listen` costs a drain
     Metrics,
+    /// What PostgreSQL's notifications cost 100 callers
+    Notifications,
     /// A million waiting, a million delayed and 100,000 failed messages
     Large,
     /// Start-up, an idle worker, and the time from dispatch to a handler in another process
@@ -32,6 +34,8 @@ pub enum Probe {
     Limit,
     /// Producers and a worker together
     Soak,
+    /// The same on PostgreSQL, while an old snapshot keeps every dead row
+    Snapshot,
     /// A dispatch that is handled at once
     InProcess,
 }
@@ -66,11 +70,13 @@ impl Probe {
             Self::Mixes => loads::mixes(figures).await,
             Self::Features => loads::features(figures).await,
             Self::Metrics => loads::metrics(figures).await,
+            Self::Notifications => loads::notifications(figures).await,
             Self::Large => loads::large(figures).await,
             Self::Idle => running::idle(figures).await,
             Self::Schedules => running::schedules(figures).await,
             Self::Limit => running::limit(figures).await,
             Self::Soak => running::soak(figures, soak_seconds).await,
+            Self::Snapshot => running::snapshot(figures, soak_seconds).await,
             Self::InProcess => running::in_process(figures).await,
         }?;
         Ok(std::mem::take(&mut figures.all))

@@ -16,6 +16,7 @@ use crate::systems::{Backend, Server};
 pub struct Rig {
     pub bus: Bus,
     pub server: Server,
+    pub url: String,
     folder: TempDir,
 }
 
@@ -50,7 +51,7 @@ impl Rig {
         let file = folder.path().join("messenger.yaml");
         std::fs::write(&file, yaml)?;
         std::fs::write(folder.path().join(".env"), format!("DATABASE_URL={url}"))?;
-        let rig = Self { bus: Messenger::builder().config_file(file).build().await?.bus(), server, folder };
+        let rig = Self { bus: Messenger::builder().config_file(file).build().await?.bus(), server, url, folder };
         rig.run("consume async --stop-when-empty").await?;
         Ok(rig)
     }

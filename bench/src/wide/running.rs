@@ -1,5 +1,6 @@
 //! Workers that stay up: idle, on schedules, under a limit and under steady load.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -7,10 +8,12 @@ use futures_util::future::try_join_all;
 use msgq::Messenger;
 use msgq::jiff::Timestamp;
 use msgq_bench::{Act, Work};
-use tokio::time::sleep;
+use sqlx::{Connection, Executor, PgConnection};
+use tokio::time::{interval, sleep};
 
 use super::Figures;
-use super::rig::Rig;
+use super::rig::{Rig, Running};
+use crate::systems::Backend;
 
 /// In milliseconds.
 fn lateness(reports: &[(i64, i64)], percentile: usize) -> Result<f64> {
@@ -31,12 +34,29 @@ pub async fn idle(figures: &mut Figures) -> Result<()> {
     let worker = rig.start("consume async").await?;
     figures.add("Idle: % of a core", worker.load(8).await?);
     figures.add("Idle: MB", worker.megabytes()?);
+    figures.add("To a handler in another process: p50 ms", median_lateness(&rig, worker).await?);
+    rig.close().await?;
+
+    // It accepts connections, and never answers.
+    let silent = std::net::TcpListener::bind("127.0.0.1:0")?;
+    let others = format!(
+        "rate_limiter: {{ slow: {{ policy: sliding_window, limit: 1, interval: 1h }} }}, transports: {{ stopped: 'redis://{}', \
+         idle: '<local>', limited: {{ dsn: '<local>?queue_name=limited', rate_limiter: slow }} }}",
+        silent.local_addr()?
+    );
+    let rig = Rig::new(figures.backend, &others).await?;
+    rig.bus.dispatch_all(vec![Work::default(); 100]).via("limited").await?;
+    let worker = rig.start("consume stopped limited idle async").await?;
+    figures.add("The same, behind a stopped, a limited and an idle transport", median_lateness(&rig, worker).await?);
+    rig.close().await
+}
+
+async fn median_lateness(rig: &Rig, worker: Running) -> Result<f64> {
     for count in 0..100 {
         rig.bus.dispatch(reporting()).await?;
         sleep(Duration::from_millis(40 + count % 17)).await;
     }
-    figures.add("To a handler in another process: p50 ms", lateness(&worker.finish().await?, 50)?);
-    rig.close().await
+    lateness(&worker.finish().await?, 50)
 }
 
 pub async fn schedules(figures: &mut Figures) -> Result<()> {
@@ -85,22 +105,16 @@ pub async fn limit(figures: &mut Figures) -> Result<()> {
     rig.close().await
 }
 
-/// 5,000 messages a second, of which each hundredth reports. It compares the second tenth with the last.
+/// 5,000 messages a second. It compares the second tenth with the last.
 pub async fn soak(figures: &mut Figures, seconds: u64) -> Result<()> {
     let rig = Rig::new(figures.backend, "").await?;
-    let (worker, mut pace, mut tenths) =
-        (rig.start("consume async").await?, tokio::time::interval(Duration::from_millis(20)), Vec::new());
+    let (worker, mut tenths) = (rig.start("consume async").await?, Vec::new());
     for _ in 0..10 {
-        let start = Timestamp::now().as_microsecond();
-        for _ in 0..seconds * 5 {
-            pace.tick().await;
-            rig.fill((1..100).map(|_| Work::new(100, None)).chain([reporting()])).await?;
-        }
-        tenths.push((start..Timestamp::now().as_microsecond(), worker.megabytes()?, rig.server.megabytes().await?));
+        tenths.push((steady_load(&rig, seconds / 10, 5000).await?, worker.megabytes()?, rig.server.megabytes().await?));
     }
     let reports = worker.finish().await?;
     for (name, (span, memory, stored)) in [("early", &tenths[1]), ("late", &tenths[9])] {
-        let reports: Vec<_> = reports.iter().copied().filter(|(at, _)| span.contains(at)).collect();
+        let reports = within(span, &reports);
         figures.add(
             format!("Soak, {name}: handled a second"),
             reports.len() as f64 * 1e8 / (span.end - span.start) as f64,
@@ -109,7 +123,49 @@ pub async fn soak(figures: &mut Figures, seconds: u64) -> Result<()> {
         figures.add(format!("Soak, {name}: worker's MB"), *memory);
         stored.inspect(|stored| figures.add(format!("Soak, {name}: backend's MB"), *stored));
     }
+    figures.add("Soak: worst ms", lateness(&reports, 100)?);
     rig.close().await
+}
+
+/// 1,000 messages a second beside a million that are not due, while another session holds a snapshot, and then after it.
+pub async fn snapshot(figures: &mut Figures, seconds: u64) -> Result<()> {
+    if figures.backend != Backend::Postgres {
+        return Ok(());
+    }
+    let rig = Rig::new(figures.backend, "").await?;
+    rig.bus.dispatch_all((0..1_000_000).map(|_| Work::new(100, None))).delay(Duration::from_hours(24)).await?;
+    let (worker, mut holder) = (rig.start("consume async").await?, PgConnection::connect(&rig.url).await?);
+    holder.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").await?;
+    let first = steady_load(&rig, seconds / 10, 1000).await?;
+    steady_load(&rig, seconds * 8 / 10, 1000).await?;
+    let last = steady_load(&rig, seconds / 10, 1000).await?;
+    holder.close().await?;
+    let after = steady_load(&rig, seconds / 10, 1000).await?;
+
+    let reports = worker.finish().await?;
+    for (name, span) in [("first tenth", first), ("last tenth", last), ("afterwards", after)] {
+        for percentile in [50, 99] {
+            figures.add(
+                format!("Old snapshot, {name}: p{percentile} ms"),
+                lateness(&within(&span, &reports), percentile)?,
+            );
+        }
+    }
+    rig.close().await
+}
+
+/// Stores `rate` messages a second, of which each hundredth reports. Returns its time, in microseconds since 1970.
+async fn steady_load(rig: &Rig, seconds: u64, rate: u32) -> Result<Range<i64>> {
+    let (start, mut pace) = (Timestamp::now().as_microsecond(), interval(Duration::from_secs(100) / rate));
+    for _ in 0..seconds * u64::from(rate) / 100 {
+        pace.tick().await;
+        rig.fill((1..100).map(|_| Work::new(100, None)).chain([reporting()])).await?;
+    }
+    Ok(start..Timestamp::now().as_microsecond())
+}
+
+fn within(span: &Range<i64>, reports: &[(i64, i64)]) -> Vec<(i64, i64)> {
+    reports.iter().copied().filter(|(at, _)| span.contains(at)).collect()
 }
 
 pub async fn in_process(figures: &mut Figures) -> Result<()> {
@@ -119,5 +175,7 @@ pub async fn in_process(figures: &mut Figures) -> Result<()> {
         bus.dispatch(Work::default()).await?;
     }
     figures.add("Handled at once: ns", start.elapsed().as_nanos() as f64 / f64::from(count));
+    let php = std::process::Command::new("php").arg(concat!(env!("CARGO_MANIFEST_DIR"), "/in_process.php")).output()?;
+    figures.add("Handled at once, by Symfony: ns", String::from_utf8(php.stdout)?.parse()?);
     Ok(())
 }
