@@ -29,6 +29,8 @@ pub(super) struct Publisher {
     pub queue_header: String,
     pub released: super::subscription::Released,
     is_declared: AtomicBool,
+    /// A second declaration returns while the first still creates a quorum queue, and consuming then closes the connection.
+    declaring: tokio::sync::Mutex<()>,
     /// When it last declared a quorum queue.
     quorum_declared_at: Mutex<Option<Instant>>,
     cascade: tokio::sync::Mutex<Cascade>,
@@ -60,6 +62,7 @@ impl Publisher {
             topology,
             released: Default::default(),
             is_declared: AtomicBool::new(false),
+            declaring: Default::default(),
             quorum_declared_at: Mutex::default(),
             cascade: Default::default(),
             without_priorities: Default::default(),
@@ -81,6 +84,7 @@ impl Publisher {
     }
 
     pub async fn ensure(&self) -> BackendResult<()> {
+        let _one_at_a_time = self.declaring.lock().await;
         if self.topology.auto_setup && !self.is_declared.load(Ordering::Relaxed) {
             self.topology.declare(&self.broker).await?;
             if self.topology.queues.iter().any(Queue::is_quorum) {
