@@ -1,9 +1,9 @@
-//! Every test is in this one binary, which keeps builds short.
+//! Every test but those of the macros' errors is in this one binary, which keeps builds short.
 
 #[macro_use]
 mod support;
 
-/// What needs no backend: buses, handlers, configuration, macros and the test kit.
+/// What needs no backend: buses, handlers, configuration and the test kit.
 mod api {
     mod buses;
     mod config;
@@ -11,11 +11,11 @@ mod api {
     mod extensions;
     mod fuzz;
     mod limits;
-    mod macros;
     mod properties;
     mod routing;
     mod schedules;
     mod test_kit;
+    mod workers;
 }
 
 /// What every transport must do, with workers inside the test's process.
