@@ -12,6 +12,7 @@ mod sql;
 pub mod sql_node;
 
 use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 pub use backend::Backend;
@@ -63,9 +64,13 @@ pub const fn millis(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
-/// A loopback port that nothing listens on.
+/// A loopback port that nothing listens on, and that no other test gets.
+///
+/// It is below those that the system hands out, which any connection could take while a server restarts.
 pub fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    let next = || 10_000 + (std::process::id() % 120 * 100 + TRIED.fetch_add(1, Ordering::Relaxed)) as u16;
+    std::iter::repeat_with(next).find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
 }
 
 pub const fn seconds(seconds: u64) -> Duration {

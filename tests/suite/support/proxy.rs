@@ -24,6 +24,7 @@ struct State {
     network: Network,
     /// Connections from before the latest half-opening never speak again.
     generation: u32,
+    connections: usize,
 }
 
 pub struct Proxy {
@@ -35,11 +36,12 @@ pub struct Proxy {
 impl Proxy {
     pub async fn to(server: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (state, watcher) = watch::channel(State { network: Network::Up, generation: 0 });
-        let (port, server) = (listener.local_addr().unwrap().port(), server.to_owned());
+        let (state, watcher) = watch::channel(State { network: Network::Up, generation: 0, connections: 0 });
+        let (port, server, counter) = (listener.local_addr().unwrap().port(), server.to_owned(), state.clone());
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
+                counter.send_modify(|state| state.connections += 1);
                 connections.spawn(relay(client, server.clone(), watcher.clone()));
             }
         });
@@ -48,6 +50,11 @@ impl Proxy {
 
     pub fn set(&self, network: Network) {
         self.state.send_modify(|state| state.network = network);
+    }
+
+    /// How many it has accepted.
+    pub fn connections(&self) -> usize {
+        self.state.borrow().connections
     }
 
     /// Silences the open connections without closing them. New ones work.

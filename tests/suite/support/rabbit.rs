@@ -6,6 +6,8 @@ use lapin::{Channel, Connection};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
+use super::free_port;
+
 pub fn url() -> String {
     std::env::var("MSGQ_TEST_AMQP").unwrap_or_else(|_| "amqp://guest:guest@127.0.0.1:5672/%2f".into())
 }
@@ -40,12 +42,7 @@ pub struct Node {
 
 impl Node {
     pub async fn start() -> Self {
-        let listeners = [(); 2].map(|()| std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-        let mut node = Self {
-            folder: TempDir::new().unwrap(),
-            ports: listeners.map(|free| free.local_addr().unwrap().port()),
-            server: None,
-        };
+        let mut node = Self { folder: TempDir::new().unwrap(), ports: [(); 2].map(|()| free_port()), server: None };
         let settings = format!(
             "listeners.tcp.default = 127.0.0.1:{}\ndistribution.listener.interface = 127.0.0.1\nconsumer_timeout = 2000\nframe_max = 8192\n",
             node.ports[0]
