@@ -3,15 +3,11 @@
 //! Until the walk ends, no one else sees the messages that it has listed. So walks take turns.
 
 use async_trait::async_trait;
-use lapin::Consumer;
-use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
-use lapin::protocol::AMQPSoftError;
 
-use super::broker::{short, soft_error};
 use super::session::{Held, Session, copy_of, returns};
-use super::topology::{string, table};
+use super::turn::Turn;
 use super::{AmqpTransport, topology};
-use crate::transport::{Action, BackendResult, Backoff, Browser, Delivery, Limit, Settled, Settlement};
+use crate::transport::{Action, BackendResult, Browser, Delivery, Limit, Settled, Settlement};
 
 const PAGE: Limit = Limit { count: 256, bytes: 4 << 20 };
 
@@ -19,8 +15,8 @@ pub(super) struct AmqpBrowser {
     transport: AmqpTransport,
     /// With each queue, and how many of the messages that it began with are still to be listed.
     walk: Option<(Session, Vec<(String, u32)>)>,
-    /// Held for the walk, and ended with its channel.
-    turn: Option<Consumer>,
+    /// On the walk's channel, so that it ends only once the messages are back.
+    turn: Option<Turn>,
 }
 
 impl AmqpBrowser {
@@ -28,49 +24,24 @@ impl AmqpBrowser {
         Self { transport, walk: None, turn: None }
     }
 
-    /// The turn is being the only consumer of an empty queue.
-    async fn wait_for_turn(transport: &AmqpTransport) -> BackendResult<(Session, Option<Consumer>)> {
-        let (publisher, mut backoff) = (&transport.publisher, Backoff::default());
-        loop {
-            let session = Session::open(publisher).await?;
-            let Some(queue) = transport.queues.first().filter(|_| publisher.topology.auto_setup) else {
-                return Ok((session, None));
-            };
-            let name = short(&format!("{queue}.listing"))?;
-            let (kind, options) = (
-                table([("x-queue-type", string("classic"))]),
-                QueueDeclareOptions { durable: true, auto_delete: true, ..Default::default() },
-            );
-            let take = async {
-                session.channel.queue_declare(name.clone(), options, kind).await?;
-                let alone = BasicConsumeOptions { exclusive: true, ..Default::default() };
-                session.channel.basic_consume(name, "".into(), alone, Default::default()).await
-            };
-            match take.await {
-                Ok(turn) => return Ok((session, Some(turn))),
-                Err(error) if is_taken(&error) => tokio::time::sleep(backoff.next() / 8).await,
-                // A login that may not declare it lists without a turn.
-                Err(_) => return Ok((Session::open(publisher).await?, None)),
-            }
-        }
-    }
-
     async fn begin(
-        transport: &AmqpTransport,
-        turn: &mut Option<Consumer>,
+        AmqpTransport { publisher, queues }: &AmqpTransport,
+        turn: &mut Option<Turn>,
     ) -> BackendResult<(Session, Vec<(String, u32)>)> {
-        let (session, mut queues);
-        ((session, *turn), queues) = (Self::wait_for_turn(transport).await?, Vec::new());
-        for queue in &*transport.queues {
-            queues.push((queue.clone(), topology::count(&session.channel, queue).await?));
+        publisher.ensure().await?;
+        if let Some(queue) = queues.first().filter(|_| publisher.topology.auto_setup) {
+            *turn = Turn::take(&publisher.broker, &format!("{queue}.listing")).await?;
         }
-        Ok((session, queues))
+        let session = match turn {
+            Some(turn) => Session::on(turn.channel.clone(), publisher),
+            None => Session::open(publisher).await?,
+        };
+        let mut counts = Vec::new();
+        for queue in &**queues {
+            counts.push((queue.clone(), topology::count(&session.channel, queue).await?));
+        }
+        Ok((session, counts))
     }
-}
-
-/// Another walk has the queue, or has just ended and taken it along.
-fn is_taken(error: &lapin::Error) -> bool {
-    matches!(soft_error(error), Some(AMQPSoftError::NOTFOUND)) || error.to_string().contains("exclusive use")
 }
 
 #[async_trait]
@@ -78,7 +49,10 @@ impl Browser for AmqpBrowser {
     async fn next_page(&mut self) -> BackendResult<Vec<Delivery>> {
         let (session, queues) = match &mut self.walk {
             Some(walk) => walk,
-            unbegun => unbegun.insert(Self::begin(&self.transport, &mut self.turn).await?),
+            unbegun => {
+                self.turn = None;
+                unbegun.insert(Self::begin(&self.transport, &mut self.turn).await?)
+            }
         };
         let (mut page, mut bytes) = (Vec::new(), 0);
         for (queue, left) in queues {

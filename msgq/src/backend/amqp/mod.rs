@@ -14,6 +14,7 @@ mod session;
 mod settings;
 mod subscription;
 mod topology;
+mod turn;
 mod wire;
 
 use std::any::Any;

@@ -170,11 +170,7 @@ impl Publisher {
         }
 
         let sent = all_in_order(prepared.iter_mut().flatten().map(|publish| publish.start(&channel))).await;
-        let mut answers = Vec::with_capacity(sent.len());
-        for confirm in sent.into_iter().rev() {
-            answers.push(async { confirm?.await }.await);
-        }
-        answers.reverse();
+        let answers = all_in_order(sent.into_iter().map(async |confirm| confirm?.await)).await;
         // Every publish after the one that closed the channel fails too, with no reason of its own.
         if let Some(error) =
             answers.iter().filter_map(|answer| answer.as_ref().err()).max_by_key(|error| soft_error(error).is_some())

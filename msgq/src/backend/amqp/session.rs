@@ -57,14 +57,18 @@ impl Session {
     pub async fn open(publisher: &Arc<Publisher>) -> BackendResult<Self> {
         let channel = publisher.broker.consuming_channel().await?;
         publisher.ensure().await?;
-        Ok(Self {
+        Ok(Self::on(channel, publisher))
+    }
+
+    pub fn on(channel: Channel, publisher: &Arc<Publisher>) -> Self {
+        Self {
             channel,
             publisher: Arc::clone(publisher),
             number: fastrand::u64(..),
             answering: Default::default(),
             unsettled: Mutex::default(),
             gathered: Mutex::default(),
-        })
+        }
     }
 
     /// Notes a message that the broker has handed over.
