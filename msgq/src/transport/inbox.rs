@@ -1,14 +1,15 @@
 //! Where a process waits for the replies to its requests.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::{Action, BackendResult, Backoff, Company, Io, Limit, Receiver, Settlement, Transport};
+use super::{Action, BackendResult, Backoff, Claim, Company, Io, Limit, Receiver, Settlement, Transport};
 use crate::message::MessageId;
 use crate::serializer::{Encoded, headers};
 
@@ -68,7 +69,7 @@ impl Inbox {
     pub fn on(transport: &dyn Transport) -> Option<Arc<Self>> {
         let address = Self::new_address();
         let queue = transport.reply_queue(&address)?;
-        Some(Self::new(address, QueueSource { queue, receiver: std::sync::OnceLock::new() }))
+        Some(Self::new(address, QueueSource { queue, receiver: OnceLock::new(), has_more: AtomicBool::new(false) }))
     }
 
     pub(crate) fn new_address() -> String {
@@ -141,15 +142,20 @@ impl Drop for Pending {
 struct QueueSource {
     queue: Arc<dyn Transport>,
     /// Made on the I/O thread.
-    receiver: std::sync::OnceLock<Box<dyn Receiver>>,
+    receiver: OnceLock<Box<dyn Receiver>>,
+    /// Only a new reply ends a wait, so there is none while older ones are left.
+    has_more: AtomicBool,
 }
 
 #[async_trait]
 impl ReplySource for QueueSource {
     async fn next(&self) -> BackendResult<Vec<Encoded>> {
         let receiver = self.receiver.get_or_init(|| self.queue.receiver());
-        receiver.wait(Duration::from_secs(1)).await;
-        let deliveries = receiver.claim(Limit { count: 1024, bytes: 4 << 20 }, Company::Shared).await?.deliveries;
+        if !self.has_more.load(Ordering::Relaxed) {
+            receiver.wait(Duration::from_secs(1)).await;
+        }
+        let Claim { deliveries, more } = receiver.claim(Limit { count: 1024, bytes: 4 << 20 }, Company::Shared).await?;
+        self.has_more.store(more, Ordering::Relaxed);
         let acks: Vec<_> =
             deliveries.iter().map(|reply| Settlement { receipt: reply.receipt, action: Action::Ack }).collect();
         if !acks.is_empty() {

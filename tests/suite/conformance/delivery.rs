@@ -16,6 +16,7 @@ on_backends!(all:
     an_oversize_message_stops_a_bulk_dispatch_at_its_place,
     large_messages_pass,
 );
+on_backends!(stores: a_higher_priority_overtakes_what_was_given_back);
 
 async fn a_message_arrives_whole_with_its_id_and_stamps(backend: Backend) {
     let app = App::on(backend);
@@ -147,4 +148,17 @@ async fn large_messages_pass(backend: Backend) {
     let sizes: Vec<_> =
         app.ledger.envelopes("done").iter().map(|done| done.message::<Job>().unwrap().text.len()).collect();
     assert_eq!(sizes, [text.len(); 3]);
+}
+
+async fn a_higher_priority_overtakes_what_was_given_back(backend: Backend) {
+    let app = App::on(backend);
+    let messenger = app.dispatch((1..9).map(|id| Job::doing(id, Act::Wait))).await;
+    messenger.worker(["async"]).grace(millis(0)).run_until(app.ledger.has(8, "start")).await.unwrap();
+    while app.counts("async").await[0] < 8 {}
+    app.ledger.open_gate();
+
+    messenger.bus().dispatch(Job::new(0)).priority(9).await.unwrap();
+    drain(&messenger).await;
+
+    assert_eq!(app.ledger.ids("done")[0], 0);
 }

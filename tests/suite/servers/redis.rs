@@ -13,6 +13,8 @@ on_backends!(redis:
     entries_from_other_systems_are_handled_or_parked,
     a_stream_with_another_group_is_not_emptied,
     a_retry_is_only_for_its_own_group,
+    each_group_has_its_own_failures,
+    a_list_of_hosts_is_used,
     a_full_server_is_drained,
     work_resumes_after_a_restart_and_a_deleted_stream,
     sentinel_failover_is_followed,
@@ -196,10 +198,38 @@ async fn a_cluster_runs_queues_retries_ticks_and_replies(_: Backend) {
     assert_eq!(app.ledger.sorted("done"), range(100));
 }
 
-async fn a_retry_is_only_for_its_own_group(backend: Backend) {
+/// `async` and `other` are two groups on one stream.
+fn with_two_groups(backend: Backend) -> App {
     let dsn = |group| format!("'{}&delete_after_ack=false&group={group}'", backend.dsn("async"));
     let overrides = format!("transports: {{ async: {}, other: {} }}", dsn("a"), dsn("b"));
-    let app = App::with(backend, &overrides);
+    App::with(backend, &overrides)
+}
+
+async fn each_group_has_its_own_failures(backend: Backend) {
+    let app = with_two_groups(backend);
+    drain(&app.dispatch([Job::doing(1, Act::Refuse)]).await).await;
+    app.run("consume other --stop-when-empty").await.ok();
+
+    assert_eq!(app.json("failed:remove --all --force --transport async_failed").await, json!({ "removed": 1 }));
+
+    assert_eq!(Vec::from_iter(app.failed().await.iter().map(|failed| &failed["transport"])), ["other"]);
+}
+
+async fn a_list_of_hosts_is_used(backend: Backend) {
+    let (backend, proxy) = backend.behind_proxy().await;
+    let (dsn, host) = (format!("redis://?stream={}.async", backend.prefix), backend.address());
+
+    for transport in [format!("'{dsn}&host[]={host}'"), format!("{{ dsn: '{dsn}', options: {{ host: ['{host}'] }} }}")]
+    {
+        let app = App::with_file(format!("{{ transports: {{ async: {transport} }}, routing: {{ Job: async }} }}"));
+        app.dispatch([Job::new(1)]).await;
+    }
+
+    assert_eq!(proxy.connections(), 2);
+}
+
+async fn a_retry_is_only_for_its_own_group(backend: Backend) {
+    let app = with_two_groups(backend);
     drain(&app.dispatch([Job::doing(1, Act::Fail(2))]).await).await;
 
     app.run("consume other --stop-when-empty").await.ok();

@@ -84,11 +84,12 @@ impl RedisQueue {
         (transport as &dyn Any).downcast_ref()
     }
 
-    /// A queue in the same slot, in msgq's own format.
+    /// A queue in the same slot, in msgq's own format. Where several groups read the stream, each has its own.
     fn beside(&self, name: &str) -> Self {
+        let group = if self.options.delete_after_ack { String::new() } else { format!(":{}", self.options.group) };
         Self::new(
             &self.server,
-            &format!("{}:{name}", self.slot),
+            &format!("{}{group}:{name}", self.slot),
             QueueOptions { is_shared: false, delete_after_ack: true, ..self.options.clone() },
         )
     }

@@ -85,9 +85,18 @@ pub(super) fn take(settings: &mut TransportSettings) -> Result<(Address, String,
 fn address(settings: &mut TransportSettings, hosts: &str) -> Result<Address, InvalidSetting> {
     let mut nodes: Vec<String> = hosts.split(',').filter(|host| !host.is_empty()).map(Into::into).collect();
     match settings.take("host") {
-        Some(Value::Object(listed)) => nodes.extend(listed.into_iter().map(|(host, _)| host)),
+        // `host[a]` has the host as its key, and `host[]=a` as its value.
+        Some(Value::Object(listed)) => nodes.extend(listed.into_iter().map(|entry| match entry {
+            (position, Value::String(host)) if position.parse::<usize>().is_ok() => host,
+            (host, _) => host,
+        })),
         Some(Value::String(host)) if nodes.is_empty() => nodes.push(host),
-        _ => {}
+        Some(Value::String(_) | Value::Null) | None => {}
+        Some(listed) => {
+            let refuse =
+                |_| InvalidSetting { option: Some("host".into()), reason: "expected a host, or a list of them".into() };
+            nodes.extend(serde_json::from_value::<Vec<String>>(listed).map_err(refuse)?);
+        }
     }
     let master = settings.take_text("sentinel_master")?.or(settings.take_text("redis_sentinel")?);
     let is_cluster = settings.take_bool("cluster")?.or(settings.take_bool("redis_cluster")?).unwrap_or(nodes.len() > 1);

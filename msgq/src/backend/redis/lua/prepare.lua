@@ -14,8 +14,25 @@ for _, member in ipairs(redis.call('ZRANGEBYSCORE', KEYS[DELAYED], '-inf', now, 
 end
 
 local taken, filled, missing = {}, {}, 0
+local function unread(stream)
+    for _, about in ipairs(redis.call('XINFO', 'GROUPS', stream)) do
+        about = fields(about)
+        if about.name == group then
+            return #(redis.call('XRANGE', stream, '(' .. about['last-delivered-id'], '+', 'COUNT', room) or {})
+        end
+    end
+    return 0
+end
+
+local counted = 0
 local function take(priority, entries)
     for _, entry in ipairs(entries) do
+        -- New entries of a higher priority go first, so room is left for them.
+        while counted < #filled and room > 0 do
+            counted = counted + 1
+            room = room - unread(KEYS[filled[counted] + 1])
+        end
+        if room == 0 then return end
         local claimed = redis.call('XCLAIM', KEYS[priority + 1], group, consumer, 0, entry[1])[1]
         if claimed and claimed[2] then
             taken[#taken + 1], room = { priority, entry[2], claimed }, room - 1
