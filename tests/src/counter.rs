@@ -19,6 +19,8 @@ pub enum Then {
     /// Dispatches an unrouted job after the current bus.
     FollowUp,
     FollowUpElsewhere,
+    /// Loses the transaction once, as after a deadlock, and goes on to dispatch job 9.
+    RollBack,
     /// Waits for the gate to open.
     Wait,
 }
@@ -59,6 +61,12 @@ macro_rules! counter {
                         bus.dispatch(Job::doing(7, crate::Act::Fail(1))).with(at_once).after_current_bus().await?;
                     }
                     Then::FollowUpElsewhere => _ = bus.dispatch(Job::new(8)).via("other").after_current_bus().await?,
+                    Then::RollBack => {
+                        if ledger.ids("count").len() == 1 {
+                            sqlx::raw_sql("ROLLBACK").execute(&mut *tx.connection()?).await?;
+                        }
+                        bus.dispatch(Job::new(9)).await?;
+                    }
                     Then::Wait => ledger.until(|| ledger.is_open()).await,
                 }
                 Ok(())

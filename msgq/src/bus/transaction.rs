@@ -97,6 +97,10 @@ impl<T: OpenTransaction> Running for NeverCommitted<T> {
         Ok(None)
     }
 
+    async fn is_intact(&mut self) -> BackendResult<bool> {
+        Ok(true)
+    }
+
     async fn commit(self: Box<Self>) -> BackendResult<()> {
         Err(BackendError::refused("a test's transaction is never committed"))
     }
@@ -221,6 +225,9 @@ async fn commit(
     joint.staged.close();
     let running = joint.running.lock().await.take();
     let mut running = running.ok_or_else(|| Error::Usage("the transaction has ended".into()))?;
+    if !running.is_intact().await.map_err(failed)? {
+        return Err(failed(BackendError::unavailable("the database has ended the transaction, as after a deadlock")));
+    }
     joint.staged.write(&next.bus.core, running.connection()).await?;
     let left = if delivery.is_some() { next.scope.held() } else { Vec::new() };
     if let Some((delivery, kept)) = delivery.zip(follow_up::write(&left).map_err(Error::other)?) {

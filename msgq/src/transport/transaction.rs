@@ -52,5 +52,10 @@ pub(crate) trait Running: OpenTransaction {
     /// The value that was recorded with `key`.
     async fn recall(&mut self, key: &str) -> BackendResult<Option<String>>;
 
+    /// Whether it has outlived any error that a handler swallowed.
+    ///
+    /// `COMMIT` would not tell. It succeeds on PostgreSQL after any error, and on MySQL after a deadlock, with all undone.
+    async fn is_intact(&mut self) -> BackendResult<bool>;
+
     async fn commit(self: Box<Self>) -> BackendResult<()>;
 }

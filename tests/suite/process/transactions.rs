@@ -16,6 +16,7 @@ on_backends!(sql:
     a_message_from_another_system_gets_its_id_before_it_runs,
     handlers_that_hold_the_whole_pool_keep_their_leases,
 );
+on_backends!(sql_server: a_transaction_that_the_database_has_ended_is_a_failure);
 
 /// An application whose default connection is the backend, with a counter at zero.
 async fn counting(backend: Backend, middleware: &str) -> (App, Sql) {
@@ -215,4 +216,30 @@ async fn a_follow_up_for_another_backend_outlasts_its_outage(backend: Backend) {
     app.run("consume async other --stop-when-empty").await.ok();
 
     assert_eq!((sql.number(TOTAL).await, app.ledger.ids("done")), (1, vec![8]));
+}
+
+async fn a_transaction_that_the_database_has_ended_is_a_failure(backend: Backend) {
+    let (app, sql) = counting(backend, "transaction").await;
+    dispatch(&app, r#"{"then":"roll_back"}"#).await;
+
+    app.finish_backlog().await;
+
+    assert_eq!((sql.number(TOTAL).await, app.ledger.ids("count").len(), app.ledger.ids("done")), (1, 2, vec![9]));
+}
+
+#[tokio::test]
+async fn a_database_in_memory_is_not_a_file_that_is_yet_to_be_made() {
+    let (app, pool) = (App::on(Backend::sqlite()), sqlx::SqlitePool::connect("sqlite::memory:").await.unwrap());
+    let (bus, mut tx) = (app.messenger().await.bus(), pool.begin().await.unwrap());
+
+    assert_has!(bus.dispatch(Job::new(1)).in_transaction(&mut tx).await.unwrap_err(), "on another database");
+}
+
+#[tokio::test]
+async fn two_buses_cannot_disagree_on_how_long_ids_are_kept() {
+    let bus = |time| format!("{{ middleware: [doctrine_transaction: [default, {time}]] }}");
+    let app = App::with_file(format!("{{ default_bus: a, buses: {{ a: {}, b: {} }} }}", bus("1h"), bus("30d")));
+    app.write(".env", "DATABASE_URL=sqlite://app.db");
+
+    assert_has!(app.run("debug").await.fails(2), "give both the same");
 }

@@ -10,7 +10,7 @@ on_backends!(with_php:
     retries_and_failures_cross_in_both_directions,
     both_drain_one_queue_and_repeat_nothing,
 );
-on_backends!(sql: lint_sees_rows_in_symfonys_table_and_lists_phps_classes);
+on_backends!(sql: lint_sees_rows_in_symfonys_table_and_lists_phps_classes, the_largest_message_fits_symfonys_table);
 
 #[derive(Message, Serialize, Deserialize)]
 struct Nothing;
@@ -178,4 +178,13 @@ async fn lint_sees_rows_in_symfonys_table_and_lists_phps_classes(backend: Backen
 
     app.write("messenger.yaml", "transports: { async: 'doctrine://default?queue_name=async' }");
     assert_has!(app.run("lint --connect").await.stdout, "`messenger_messages` has rows for this queue");
+}
+
+async fn the_largest_message_fits_symfonys_table(backend: Backend) {
+    let Shop { app, .. } = Shop::on(backend);
+
+    let messenger = app.dispatch([Job { text: "x".repeat((8 << 20) - 40), ..Job::doing(1, Act::Succeed) }]).await;
+    drain(&messenger).await;
+
+    assert_eq!(app.ledger.ids("done"), [1]);
 }

@@ -44,7 +44,8 @@ async fn page(queue: &SqlQueue, ids: &[i64]) -> SqlResult<(Vec<Delivery>, Option
     let count = PAGE.admits(sizes.iter().map(|(_, size)| *size));
     let admitted: Vec<_> = sizes[..count].iter().map(|(id, _)| *id).collect();
     let last = if count < sizes.len() { admitted.last() } else { ids.last() };
-    let deliveries = receiver::read(queue, &mut link, &admitted).await?;
+    // One that a worker has claimed since would come with that worker's receipt.
+    let deliveries = receiver::read(queue, &mut link, &admitted, &format!("{unclaimed} AND")).await?;
     link.commit().await.map(|()| (deliveries, last.copied()))
 }
 

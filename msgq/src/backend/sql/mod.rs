@@ -52,7 +52,7 @@ pub(crate) struct Databases {
     open: HashMap<String, Arc<Database>>,
     /// By database, name, whether it is Symfony's, and `auto_setup`.
     tables: IndexMap<(String, String, bool, bool), Arc<Table>>,
-    transactions: HashMap<String, Arc<dyn TransactionSource>>,
+    transactions: HashMap<String, Arc<Transactions>>,
 }
 
 impl Databases {
@@ -99,7 +99,12 @@ impl Backends {
         memory: Duration,
     ) -> Result<Arc<dyn TransactionSource>, InvalidSetting> {
         if let Some(shared) = self.databases.transactions.get(connection) {
-            return Ok(Arc::clone(shared));
+            if shared.memory != memory {
+                return Err(
+                    "another bus keeps this connection's handled ids for another time; give both the same".into()
+                );
+            }
+            return Ok(Arc::clone(shared) as _);
         }
         let database = self.database(self.named(connection)?);
         let auto_setup = self.databases.tables.keys().all(|(.., auto_setup)| *auto_setup);
@@ -109,7 +114,7 @@ impl Backends {
             .map(|(_, table)| Arc::clone(table))
             .unwrap_or_else(|| self.table(&database, DEFAULT_TABLE, false, auto_setup));
         let source = Arc::new(Transactions::new(table, self.databases.pools.get(connection).cloned(), memory));
-        Ok(Arc::clone(self.databases.transactions.entry(connection.into()).or_insert(source)))
+        Ok(Arc::clone(self.databases.transactions.entry(connection.into()).or_insert(source)) as _)
     }
 
     fn database(&mut self, dialect: Box<dyn Dialect>) -> Arc<Database> {

@@ -198,7 +198,7 @@ fn start<'c>(
     let is_common = params.len() <= 48 || params.len() >= TRAITS.insert_rows * 6;
     let literal = |param: &Param<'_>| match param {
         Param::Int(number) => Some(number.to_string()),
-        Param::Text(text) => Some(format!("_utf8mb4 X'{}'", hex::encode(&**text))),
+        Param::Text(text) if text.len() <= 64 << 10 => Some(format!("_utf8mb4 X'{}'", hex::encode(&**text))),
         Param::Bytes(bytes) if !is_common && bytes.len() <= 1024 => Some(format!("X'{}'", hex::encode(bytes))),
         _ => None,
     };

@@ -143,7 +143,7 @@ impl ClaimRequest {
     ) -> SqlResult<Claim> {
         let count = self.limit.admits(candidates.iter().map(|(_, size)| *size));
         let ids: Vec<_> = candidates[..count].iter().map(|(id, _)| *id).collect();
-        let deliveries = read(queue, session, &ids).await?;
+        let deliveries = read(queue, session, &ids, "").await?;
         if count > 0 {
             let (table, now) = (queue.table.dialect().by_id(&queue.table.name), queue.table.now());
             let update = Statement::new(format!("UPDATE {table} SET lease_token = ?, leased_until = {now} + ? WHERE"));
@@ -156,11 +156,16 @@ impl ClaimRequest {
 }
 
 /// Reads the rows with these ids, in that order.
-pub(super) async fn read(queue: &SqlQueue, session: &mut dyn Session, ids: &[i64]) -> SqlResult<Vec<Delivery>> {
+pub(super) async fn read(
+    queue: &SqlQueue,
+    session: &mut dyn Session,
+    ids: &[i64],
+    condition: &str,
+) -> SqlResult<Vec<Delivery>> {
     if ids.is_empty() {
         return Ok(Vec::new());
     }
-    let rows = settle::among(queue, Statement::new(format!("FROM {} WHERE", queue.table.name)), ids);
+    let rows = settle::among(queue, Statement::new(format!("FROM {} WHERE {condition}", queue.table.name)), ids);
     let mut deliveries = match queue.table.is_shared {
         true => super::shared::deliveries(session, rows).await?,
         false => queue.table.dialect().deliveries(session, rows).await?,

@@ -198,7 +198,7 @@ impl SharedReceiver {
 
         let count = limit.admits(candidates.iter().map(|(_, size)| *size));
         let ids: Vec<_> = candidates[..count].iter().map(|(id, _)| *id).collect();
-        let (mut deliveries, token) = (super::receiver::read(queue, &mut link, &ids).await?, token(now, company));
+        let (mut deliveries, token) = (super::receiver::read(queue, &mut link, &ids, "").await?, token(now, company));
         if count > 0 {
             let update =
                 format!("UPDATE {} SET delivered_at = {} WHERE", queue.table.dialect().by_id(table), datetime(token));

@@ -108,8 +108,10 @@ impl Dialect for Sqlite {
     async fn admit(&self, table: &Arc<Table>, theirs: &mut dyn Session) -> SqlResult<bool> {
         let select = Statement::new("SELECT file FROM pragma_database_list WHERE name = 'main'");
         let their_file = theirs.fetch(select, |row| row.text(0)).await?.pop().unwrap_or_default();
-        // A database in memory has no file, on either side.
-        if std::fs::canonicalize(their_file).ok() != std::fs::canonicalize(self.options.get_filename()).ok() {
+        // A database in memory has no file, on either side. Nor has a DSN's before its first use, but that path is absolute.
+        let our_file = self.options.get_filename();
+        let ours = std::fs::canonicalize(our_file).ok().or_else(|| our_file.is_absolute().then(|| our_file.into()));
+        if std::fs::canonicalize(their_file).ok() != ours {
             return Ok(false);
         }
         table.ensure_in(theirs).await.map(|()| true)

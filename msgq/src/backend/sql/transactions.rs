@@ -93,7 +93,7 @@ pub(super) struct Transactions {
     table: Arc<Table>,
     /// A pool of our own is made on first use, because making one needs a runtime.
     pool: OnceLock<Arc<dyn AnyPool>>,
-    memory: Duration,
+    pub memory: Duration,
 }
 
 impl Transactions {
@@ -126,7 +126,7 @@ impl TransactionSource for Transactions {
         store::sweep_now_and_then(&table);
         let turn = table.database.writers_turn().await;
         let transaction = self.pool().begin().await.map_err(|fault| table.error(fault))?;
-        Ok(Box::new(Open { transaction, table, memory: self.memory, _turn: turn }))
+        Ok(Box::new(Open { transaction, table, memory: self.memory, witness: None, _turn: turn }))
     }
 }
 
@@ -134,6 +134,8 @@ struct Open {
     transaction: Box<dyn AnyTransaction>,
     table: Arc<Table>,
     memory: Duration,
+    /// The first key that it recorded, which a rollback would take along.
+    witness: Option<String>,
     _turn: Option<[OwnedSemaphorePermit; 2]>,
 }
 
@@ -146,6 +148,7 @@ impl OpenTransaction for Open {
 #[async_trait]
 impl Running for Open {
     async fn record(&mut self, key: &str, value: String) -> BackendResult<bool> {
+        self.witness.get_or_insert_with(|| key.into());
         let entry = Change { key: key.into(), expected: None, value, lifetime: self.memory };
         let recorded = self.transaction.session().execute(change::statement(&self.table, &[&entry])).await;
         recorded.map(|count| count > 0).map_err(|fault| self.table.error(fault))
@@ -157,12 +160,21 @@ impl Running for Open {
         found.map(|mut found| found.pop()).map_err(|fault| self.table.error(fault))
     }
 
-    async fn commit(mut self: Box<Self>) -> BackendResult<()> {
-        // After a failed statement that a handler swallowed, PostgreSQL would answer `COMMIT` by
-        // rolling back, with no error. Any statement brings that to light.
-        let alive = self.transaction.session().execute(Statement::new("SELECT 1")).await;
+    async fn is_intact(&mut self) -> BackendResult<bool> {
+        if let Some(key) = self.witness.clone() {
+            return Ok(self.recall(&key).await?.is_some());
+        }
+        // On MySQL, a savepoint outside a transaction is forgotten at once.
+        for probe in ["SAVEPOINT msgq", "RELEASE SAVEPOINT msgq"] {
+            if self.transaction.session().execute(Statement::new(probe)).await.is_err() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    async fn commit(self: Box<Self>) -> BackendResult<()> {
         let Self { transaction, table, _turn, .. } = *self;
-        alive.map_err(|fault| table.error(fault))?;
         transaction.commit().await.map_err(|fault| table.error(fault))
     }
 }
