@@ -71,8 +71,8 @@ impl fmt::Debug for FailedMessage {
 pub(crate) struct Filter {
     /// If there are any, only these.
     pub ids: HashSet<MessageId>,
-    /// The same, by [`FailedMessage::row`].
-    pub rows: HashSet<u64>,
+    /// Only these, by [`FailedMessage::row`].
+    pub rows: Option<HashSet<u64>>,
     /// A type's name, or a PHP class that ends in it.
     pub message_name: Option<String>,
     /// Part of the error's text, in any case.
@@ -91,7 +91,7 @@ impl Filter {
             })
         };
         (self.ids.is_empty() || self.ids.contains(&failed.id))
-            && (self.rows.is_empty() || self.rows.contains(&failed.row()))
+            && self.rows.as_ref().is_none_or(|rows| rows.contains(&failed.row()))
             && self.message_name.as_ref().is_none_or(is_type)
             && self.error.as_ref().is_none_or(|part| failed.error.to_lowercase().contains(&part.to_lowercase()))
             && self.failed_after.is_none_or(|after| failed.failed_at.is_some_and(|time| time >= after))
@@ -103,7 +103,7 @@ impl Filter {
 pub(crate) struct Failures {
     pub(super) messenger: Messenger,
     pub(super) sources: Vec<Arc<Source>>,
-    pub(super) filter: Filter,
+    pub filter: Filter,
 }
 
 impl Failures {

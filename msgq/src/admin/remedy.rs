@@ -2,13 +2,19 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
 use super::failures::{FailedMessage, Failures, browse};
+use crate::flow::{Seat, Slots};
 use crate::message::{Error, MessageId, Result, text};
-use crate::transport::{Browser, Settled, Settlement};
+use crate::store::digest;
+use crate::transport::{Browser, Io, Settled, Settlement};
 use crate::worker::{Fate, Record, Source};
+
+/// How long a retry that was killed holds up the next.
+const TURN_LEASE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -58,12 +64,28 @@ impl Failures {
         let apply = async move {
             let mut applied = Applied { missing: self.filter.ids.clone(), ..Applied::default() };
             for source in &self.sources {
+                let turn = if remedy == Remedy::Retry { self.wait_for_turn(source).await } else { None };
                 let error = self.apply_to_source(remedy, source, &mut applied, &progress).await.err();
+                Seat::release(turn).await;
                 applied.error = applied.error.or(error);
             }
             applied
         };
         io.run(apply).await.map_err(Error::other)
+    }
+
+    /// A listing claims nothing, so two retries at once would both send a message to another backend.
+    async fn wait_for_turn(&self, source: &Source) -> Option<Seat> {
+        let store = self.messenger.0.engine.core.stores.shared.clone()?;
+        let turns = Slots { store, entry: format!("retry/{}", digest(&[source.name()])) };
+        loop {
+            // An outage of the store must not keep messages parked.
+            let taken = turns.clone().take(1, Some(TURN_LEASE)).await;
+            match taken.inspect_err(|error| tracing::warn!(%error, "cannot keep other retries out")).ok()? {
+                Ok(seat) => return Some(seat),
+                Err(wait) => tokio::time::sleep(wait).await,
+            }
+        }
     }
 
     async fn apply_to_source(
@@ -78,7 +100,7 @@ impl Failures {
             progress(page.len() as u64);
             self.apply_to_page(remedy, source, &mut *browser, page, applied).await?;
         }
-        _ = crate::transport::Io::in_time(browser.close()).await;
+        _ = Io::in_time(browser.close()).await;
         Ok(())
     }
 

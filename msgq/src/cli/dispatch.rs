@@ -67,6 +67,7 @@ impl Dispatch {
     pub(super) async fn run(self, messenger: Messenger) -> Outcome {
         let kind = message_type(&messenger, &self.name)?;
         let bus = self.bus.as_ref().map_or_else(|| Ok(messenger.bus()), |name| messenger.bus_named(name))?;
+        self.warn_of_memory(&messenger, kind);
         let Some(json) = &self.json else {
             let count = self.dispatch_stdin(&bus, kind).await?;
             return self.output.print(&json!({ "dispatched": count }), |_| format!("Dispatched {}.", messages(count)));
@@ -81,6 +82,17 @@ impl Dispatch {
             true => format!("Handled {name} {id} at once."),
             false => format!("Sent {name} {id} to {}.", sent.join(", ")),
         })
+    }
+
+    fn warn_of_memory(&self, messenger: &Messenger, kind: &MessageType) {
+        let engine = &messenger.0.engine;
+        let route = engine.core.routes.get(&kind.stored.id).filter(|_| self.via.is_empty());
+        let routed = route.into_iter().flat_map(|route| &route.senders).map(|sender| &**sender.name());
+        for name in routed.chain(self.via.iter().map(String::as_str)) {
+            if engine.source(name).is_some_and(|source| source.endpoint.capabilities.in_process) {
+                note(format_args!("warning: `{name}` is in memory, so what is sent there ends with this command"));
+            }
+        }
     }
 
     fn with_options<Payload>(&self, mut call: bus::Dispatch<Payload>) -> bus::Dispatch<Payload> {
@@ -108,7 +120,14 @@ impl Dispatch {
             match self.with_options(bus.dispatch_all(envelopes)).await {
                 Ok(count) => total += count,
                 Err(Error::Bulk { index, dispatched, source }) => {
-                    return Err(stopped((*source).into(), numbers[index], total + dispatched));
+                    let mut failure = Failure::from(*source);
+                    if dispatched > index {
+                        let (later, last) = (dispatched - index, numbers[numbers.len() - 1]);
+                        failure = failure.reworded(|why| {
+                            format!("{why}\n{later} of those stored are from later lines, up to line {last} at most")
+                        });
+                    }
+                    return Err(stopped(failure, numbers[index], total + dispatched));
                 }
                 Err(error) => return Err(error.into()),
             }

@@ -5,6 +5,7 @@ use std::io::IsTerminal;
 use std::ops::ControlFlow;
 
 use base64::Engine;
+use clap::builder::NonEmptyStringValueParser;
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
@@ -28,7 +29,7 @@ struct Selection {
     class_filter: Option<String>,
 
     /// Only messages whose error has this text
-    #[arg(long, value_name = "TEXT", group = "chosen")]
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new(), group = "chosen")]
     error: Option<String>,
 
     /// Only messages that failed at or after this time
@@ -190,20 +191,27 @@ impl Change {
     pub(super) async fn run(self, messenger: Messenger, remedy: Remedy) -> Outcome {
         let (verb, done) = remedy.words();
         let failures = || self.selection.failures(&messenger, &self.ids);
-        let mut total = None;
+        let (mut chosen, mut total) = (failures()?, None);
         // Retrying messages that were named one by one destroys nothing.
         if !self.force && (remedy == Remedy::Remove || self.ids.is_empty()) {
             if !std::io::stdin().is_terminal() {
                 return Err(Failure::usage("there is no terminal to confirm on; add --force"));
             }
-            let count = *total.insert(count_by_type(failures()?).await?.values().sum());
-            if count > 0 && !confirm(&format!("{verb} {}?", messages(count)))? {
+            // What fails while the question waits is not what was agreed to.
+            let note_row = |rows: &mut Vec<_>, failed: FailedMessage| {
+                rows.push(failed.row());
+                ControlFlow::Continue(())
+            };
+            let rows = failures()?.each(Vec::new(), note_row).await?;
+            if !rows.is_empty() && !confirm(&format!("{verb} {}?", messages(rows.len())))? {
                 return Err(Failure::failed(format!("nothing was {done}")));
             }
+            total = Some(rows.len() as u64);
+            chosen.filter.rows = Some(rows.into_iter().collect());
         }
 
         let bar = progress(total);
-        let applied = failures()?.apply(remedy, move |count| bar.inc(count)).await?;
+        let applied = chosen.apply(remedy, move |count| bar.inc(count)).await?;
         self.output.print(&json!({ done: applied.count }), |_| format!("{} {done}.", messages(applied.count)))?;
         let shortfall = applied.shortfall().map(Failure::failed);
         applied.error.map(Into::into).or(shortfall).map_or(Ok(()), Err)

@@ -67,10 +67,11 @@ impl<'w> FormatFields<'w> for ForPeople {
     fn format_fields<R: RecordFields>(&self, mut writer: Writer<'w>, fields: R) -> fmt::Result {
         let (mut result, mut gap) = (Ok(()), "");
         fields.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+            let value = || text::printable(&format!("{value:?}"));
             result = result.and(match field.name().trim_start_matches("r#") {
                 name if name.starts_with("otel.") || name.starts_with("messaging.") => return,
-                "message" => write!(writer, "{gap}{}", text::printable(&format!("{value:?}"))),
-                name => write!(writer, "{gap}{name}={value:?}"),
+                "message" => write!(writer, "{gap}{}", value()),
+                name => write!(writer, "{gap}{name}={}", value()),
             });
             gap = " ";
         });

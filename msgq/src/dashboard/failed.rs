@@ -154,7 +154,7 @@ pub(super) async fn show(page: Page, Path(id): Path<HashMap<String, String>>, Qu
 }
 
 fn chosen(page: &Page, rows: HashSet<u64>) -> crate::Result<Failures> {
-    Failures::new(&page.shared.messenger, None, Filter { rows, ..Filter::default() })
+    Failures::new(&page.shared.messenger, None, Filter { rows: Some(rows), ..Filter::default() })
 }
 
 /// Exactly one of `selected` and `all` is given.

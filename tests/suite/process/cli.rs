@@ -7,6 +7,7 @@ on_backends!(durable:
     failed_messages_can_be_filtered_retried_and_removed,
     thousands_of_failures_are_retried_in_their_order,
     listings_at_the_same_time_each_see_every_failure,
+    retries_at_the_same_time_send_each_message_once,
     without_auto_setup_no_table_is_created_until_asked,
 );
 
@@ -44,6 +45,7 @@ async fn failed_messages_can_be_filtered_retried_and_removed(backend: Backend) {
     assert_eq!(count("--class-filter Other").await + count("--failed-before 2020-01-01").await, 0);
 
     assert_has!(app.run("failed:remove --all").await.fails(2), "--force");
+    assert_has!(app.run("failed:remove --force --error=").await.fails(2), "--error");
     assert_has!(app.run("failed:retry --force").await.fails(2), "--all");
     assert_eq!(app.json(&format!("failed:remove {} --force", ids[3])).await, json!({ "removed": 1 }));
     assert_has!(app.run(&format!("failed:retry {}", ids[3])).await.fails(1), "no failed message has the id");
@@ -199,4 +201,43 @@ async fn listings_at_the_same_time_each_see_every_failure(backend: Backend) {
     let listings = futures_util::future::join_all((0..3).map(|_| app.failed())).await;
 
     assert_eq!(Vec::from_iter(listings.iter().map(Vec::len)), [300; 3]);
+}
+
+async fn retries_at_the_same_time_send_each_message_once(backend: Backend) {
+    let app = App::with(
+        backend,
+        "failure_transport: failed, transports: { failed: 'sqlite://%kernel.project_dir%/failed.db' }",
+    );
+    drain(&app.dispatch((0..600).map(|id| Job::doing(id, Act::Refuse))).await).await;
+
+    futures_util::future::join_all((0..3).map(|_| app.json("failed:retry --all --force"))).await;
+
+    assert_eq!(app.counts("async").await, [600, 0, 0]);
+}
+
+#[tokio::test]
+#[ignore = "needs socat"]
+async fn what_fails_while_a_removal_waits_for_its_answer_is_kept() {
+    let app = App::on(Backend::sqlite());
+    drain(&app.dispatch([Job::doing(0, Act::Refuse)]).await).await;
+    let on_terminal = format!("EXEC:{} failed\\:remove --all,pty", env!("CARGO_BIN_EXE_fixture"));
+    let removal = Process::spawn(app.command("socat", &["-t", "120", "-", &on_terminal]));
+    while !removal.stderr().contains("Remove 1 message?") {
+        tokio::time::sleep(millis(20)).await;
+    }
+
+    drain(&app.dispatch([Job::doing(1, Act::Refuse)]).await).await;
+    removal.finish_with_input("y\n").await;
+
+    let left = app.failed().await;
+    assert_eq!(left.len(), 1);
+    assert_has!(left[0]["body"].as_str().unwrap(), r#""id":1"#);
+}
+
+#[tokio::test]
+async fn a_dispatch_to_memory_is_warned_of() {
+    let stderr = async |backend| App::on(backend).run(r#"dispatch Job {"id":1}"#).await.ok().stderr;
+
+    assert_has!(stderr(Backend::memory()).await, "`async` is in memory");
+    assert_eq!(stderr(Backend::sqlite()).await, "");
 }
