@@ -124,7 +124,7 @@ impl Builder {
         if !is_bare_test {
             handlers::limit(&mut routes, &settings, &messages, test.is_some()).map_err(locate)?;
         }
-        let mut problems = checks.finish(&routes, &messages, &tasks, &transports, &buses);
+        let mut problems = checks.finish(&settings.transports, &routes, &messages, &tasks, &transports, &buses);
 
         let transactions = buses.iter().flat_map(|bus| &bus.steps).filter_map(|step| match step {
             Step::Transaction(source) => Some(source.home()),

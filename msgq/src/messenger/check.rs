@@ -8,6 +8,7 @@ use super::Application;
 use super::routing::Routes;
 use super::transports::Transports;
 use crate::bus::{Chain, Handler, NEEDS_MIDDLEWARE, Needs, Route, Sender, Service, Services, Step};
+use crate::config::Declared;
 use crate::message::{Error, MessageType, Result, text};
 use crate::registry::HookEntry;
 use crate::scheduler::{Task, Tick};
@@ -42,6 +43,7 @@ impl<'a> Checks<'a> {
 
     pub fn finish(
         mut self,
+        declared: &[Declared],
         routes: &Routes,
         messages: &[&MessageType],
         tasks: &[Arc<Task>],
@@ -49,7 +51,7 @@ impl<'a> Checks<'a> {
         buses: &[Chain],
     ) -> Vec<Problem> {
         for (message, route) in messages.iter().filter_map(|message| Some((message, routes.get(&message.stored.id)?))) {
-            self.route(message, route, transports, buses);
+            self.route(message, route, &arrivals(message, route, declared, tasks), transports, buses);
         }
         for task in routes.get(&TypeId::of::<Tick>()).iter().flat_map(|route| &route.handlers) {
             let what = format!("task `{}` at {}", task.name, task.location);
@@ -62,7 +64,14 @@ impl<'a> Checks<'a> {
         self.problems
     }
 
-    fn route(&mut self, message: &MessageType, route: &Route, transports: &Transports, buses: &[Chain]) {
+    fn route(
+        &mut self,
+        message: &MessageType,
+        route: &Route,
+        arrives_from: &[Arc<str>],
+        transports: &Transports,
+        buses: &[Chain],
+    ) {
         let routed_to: Vec<_> = route.senders.iter().map(Sender::name).cloned().collect();
         if let Some(fault) = &route.fault {
             self.note(fault.clone(), false, Some(&routed_to));
@@ -74,11 +83,18 @@ impl<'a> Checks<'a> {
         }
         for handler @ Handler { name, location, from_transport, .. } in &route.handlers {
             let what = format!("handler `{name}` at {location}");
-            let runs_for = if from_transport.is_some() { from_transport.as_slice() } else { &routed_to };
+            let runs_for = if from_transport.is_some() { from_transport.as_slice() } else { arrives_from };
             self.needs(&what, handler, runs_for, buses);
-            if let Some(from) = from_transport.as_ref().filter(|from| !transports.senders.contains_key(*from)) {
+            let is_known = |name: &Arc<str>| {
+                transports.senders.contains_key(name)
+                    || transports
+                        .sources
+                        .iter()
+                        .any(|source| source.schedule.is_some() && source.endpoint.name == *name)
+            };
+            if let Some(from) = from_transport.as_ref().filter(|from| !is_known(from)) {
                 let unknown = text::unknown("transport", from, transports.senders.keys().map(|name| &**name));
-                self.note(format!("{what}: {unknown}"), false, Some(&routed_to));
+                self.note(format!("{what}: {unknown}"), false, Some(arrives_from));
             }
         }
     }
@@ -129,6 +145,20 @@ impl<'a> Checks<'a> {
     fn note(&mut self, text: String, is_warning: bool, transports: Option<&[Arc<str>]>) {
         self.problems.push(Problem { text, is_warning, transports: transports.map(<[_]>::to_vec) });
     }
+}
+
+/// The transports that a message reaches: by its route, as their `message_type`, or from a schedule.
+fn arrivals(message: &MessageType, route: &Route, declared: &[Declared], tasks: &[Arc<Task>]) -> Vec<Arc<str>> {
+    let reads_it = |declared: &&Declared| {
+        declared.message_type.as_ref().is_some_and(|wanted| message.names().any(|name| name == wanted.value))
+    };
+    let sent_to = |task: &Arc<Task>| {
+        task.message.filter(|kind| kind.stored.id == message.stored.id)?;
+        task.definition.transport.clone().or_else(|| route.senders.is_empty().then(|| task.transport_name()))
+    };
+    let others =
+        declared.iter().filter(reads_it).map(|declared| declared.name.clone()).chain(tasks.iter().filter_map(sent_to));
+    route.senders.iter().map(Sender::name).cloned().chain(others.map(Into::into)).collect()
 }
 
 /// Finds the tasks that could not be sent, and whatever needs a store and has none.

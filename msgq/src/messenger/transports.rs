@@ -171,6 +171,11 @@ impl<'a> Wiring<'a> {
             if *name != expected {
                 return Err(place.fault(format!("the transport of this schedule must be named `{expected}`")));
             }
+            if !settings.clone().take_all().is_empty() {
+                return Err(
+                    place.fault(format!("`schedule://` takes no options; give `{name}` a backend's DSN instead"))
+                );
+            }
             schedules.insert(expected, settings.dsn.location().into());
         }
         let Some(store) = self.store.clone() else { return Ok(schedules) };
@@ -218,6 +223,11 @@ impl<'a> Wiring<'a> {
 
     fn implied_failures(&mut self, name: &str) -> Result<String, Fault> {
         let (Queue { declared, transport, .. }, implied) = (&self.queues[name], format!("{name}_failed"));
+        if self.is_routed(&implied) {
+            return Err(declared.place.fault(format!(
+                "its failures would go to `{implied}`, which messages are routed to; set `failure_transport`"
+            )));
+        }
         if !self.queues.contains_key(&implied) {
             let missing = || declared.place.fault("this backend has no queue for failures; set `failure_transport`");
             let transport = transport.failure_queue().ok_or_else(missing)?;
@@ -254,9 +264,7 @@ impl<'a> Wiring<'a> {
             };
             let unknown = || place.fault(text::unknown("transport", name, self.queues.keys().map(String::as_str)));
             let outbox = endpoints.get(name).ok_or_else(unknown)?;
-            let is_routed =
-                self.settings.routing.iter().flat_map(|rule| &rule.senders).any(|sender| sender.value == *name);
-            if is_routed || self.holds_failures(name) || self.queues[name].declared.outbox.is_some() {
+            if self.is_routed(name) || self.holds_failures(name) || self.queues[name].declared.outbox.is_some() {
                 return Err(
                     place.fault(format!("`{name}` is in use; an outbox needs a transport and `queue_name` of its own"))
                 );
@@ -270,6 +278,10 @@ impl<'a> Wiring<'a> {
             outboxes.push(name.as_str());
         }
         Ok(outboxes)
+    }
+
+    fn is_routed(&self, name: &str) -> bool {
+        self.settings.routing.iter().flat_map(|rule| &rule.senders).any(|sender| sender.value == name)
     }
 
     fn holds_failures(&self, name: &str) -> bool {

@@ -34,12 +34,32 @@ async fn a_routed_message_with_no_handler_stops_lint_and_its_worker() {
 
 #[tokio::test]
 async fn a_missing_service_stops_the_worker_that_needs_it() {
-    let app = App::with(Backend::memory(), "routing: { NeedsMailer: other }");
+    for (how, transport) in [
+        ("routing: { NeedsMailer: other }", "other"),
+        ("transports: { other: { message_type: NeedsMailer } }", "other"),
+        ("schedules: { mail: { send: { every: 1h, message: NeedsMailer } } }", "scheduler_mail"),
+    ] {
+        let app = App::with(Backend::sqlite(), how);
 
-    let error = app.run("consume other").await.fails(2);
+        let error = app.run(&format!("consume {transport} --stop-when-empty")).await.fails(2);
 
-    assert_has!(error, "handler `mail`", "Inject<fixture::Mailer>", "Provided: `msgq_tests::ledger::Ledger`");
-    app.run("consume async --stop-when-empty").await.ok();
+        assert_has!(error, "handler `mail`", "Inject<fixture::Mailer>", "Provided: `msgq_tests::ledger::Ledger`");
+        app.run("consume async --stop-when-empty").await.ok();
+    }
+}
+
+#[tokio::test]
+async fn settings_that_would_mislead_are_refused() {
+    for (overrides, advice) in [
+        (
+            "transports: { async_failed: 'in-memory://' }, routing: { SendInvoice: async_failed }",
+            "set `failure_transport`",
+        ),
+        ("transports: { scheduler_default: 'schedule://default?redeliver_timeout=600' }", "takes no options"),
+        ("transports: { scheduler_default: { dsn: 'schedule://default', options: { a: 1 } } }", "takes no options"),
+    ] {
+        assert_has!(App::with(Backend::sqlite(), overrides).run("debug").await.fails(2), advice);
+    }
 }
 
 #[tokio::test]
