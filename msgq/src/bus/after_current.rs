@@ -124,7 +124,7 @@ impl Scope {
             return result;
         }
         for Held { bus, envelope: mut next, handler } in held {
-            if let Err(error) = bus.run(&mut next, Call::default()).await {
+            if let Err(error) = bus.run(&mut next, Call { held_in: self.host.as_ref(), ..Call::default() }).await {
                 envelope.retain(|stamp| !is_by(handler, stamp));
                 let is_final = is_received && self.is_final.load(Ordering::Relaxed);
                 result = result.and(Err(if is_final { HandlerError::unrecoverable(error).into() } else { error }));

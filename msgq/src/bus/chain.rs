@@ -51,6 +51,8 @@ pub(crate) struct Host {
 pub(crate) struct Call<'a> {
     /// Set by a worker.
     pub host: Option<&'a Arc<Host>>,
+    /// Set for a message that was held until a worker's dispatch had ended.
+    pub held_in: Option<&'a Arc<Host>>,
     /// Set by `ask`.
     pub replies: Option<&'a Replies>,
     /// Set by `dispatch_all`.
@@ -145,7 +147,7 @@ impl Bus {
             recorder.dispatched.lock().push(envelope.clone());
         }
 
-        let scope = Scope::new(envelope.correlation_id(), call.host, parent.as_deref());
+        let scope = Scope::new(envelope.correlation_id(), call.host.or(call.held_in), parent.as_deref());
         let span = if is_received { Span::none() } else { trace::dispatching(envelope) };
         let next = Next { bus: self, scope: &scope, call, span: &span, steps: &self.chain().steps };
         let ended = {

@@ -95,7 +95,8 @@ pub(super) fn prepare(envelope: &mut Envelope, options: &[StampSlot], call: Call
     envelope.stamps.extend_from_slice(options);
     // A received envelope is never routed, unless the caller has since asked to queue it.
     let received = envelope.stamps.iter().rposition(|slot| slot.is::<ReceivedStamp>());
-    let requeued = received.filter(|&at| call.staged.is_some() || envelope.stamps[at..].iter().any(is_wish));
+    let needs_queue = |slot: &StampSlot| is_wish(slot) || slot.is::<PriorityStamp>();
+    let requeued = received.filter(|&at| call.staged.is_some() || envelope.stamps[at..].iter().any(needs_queue));
     if let Some(at) = requeued {
         envelope.stamps.extract_if(..at, |slot| is_wish(slot)).for_each(drop);
         envelope.remove::<ReceivedStamp>();

@@ -2,6 +2,7 @@
 
 use std::any::{Any, TypeId};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
@@ -52,6 +53,15 @@ pub fn listener<E: Event>(function: ListenerFn<E>) -> Listener {
 pub(crate) type Listeners = Vec<(&'static str, Listener)>;
 
 impl Core {
+    /// For events of the I/O thread, where a listener that blocks would stop the renewal of leases.
+    pub async fn aside(self: &Arc<Self>, emit: impl FnOnce(&Self) + Send + 'static) {
+        if self.listeners.is_empty() {
+            return emit(self);
+        }
+        let core = Arc::clone(self);
+        _ = tokio::task::spawn_blocking(move || emit(&core)).await;
+    }
+
     /// Builds the event only if something listens to it.
     pub fn emit<E: Event>(&self, event: impl FnOnce() -> E) {
         let mut listeners =

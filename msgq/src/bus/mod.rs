@@ -12,6 +12,7 @@ mod gather;
 mod handle;
 mod handler;
 mod hooks;
+pub(crate) mod limits;
 mod send;
 mod staged;
 pub(crate) mod trace;

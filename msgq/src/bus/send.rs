@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::ask::request;
-use super::{Bus, Core, Next, Replies, trace, unique};
+use super::{Bus, Core, Next, Replies, limits, trace, unique};
+use crate::flow::Seat;
 use crate::flow::unique::Key;
 use crate::message::event::MessageSent;
 use crate::message::stamp::{DelayStamp, PriorityStamp, ReceivedStamp, SentStamp, TransportNamesStamp};
@@ -101,6 +102,12 @@ async fn ask(next: Next<'_>, replies: &Replies, senders: &[Sender], envelope: &m
     match senders {
         [Sender::Queue(endpoint)] if next.bus.core.recorder.is_none() && !is_own(&endpoint.name) => {
             request(next, replies, endpoint, outgoing(next, endpoint, envelope)?, envelope).await
+        }
+        [Sender::Queue(endpoint)] if next.bus.core.recorder.is_none() && envelope.kind.has_limits() => {
+            let seat = limits::wait(&next.bus.core, endpoint, envelope).await?;
+            let result = handle_here(next, &endpoint.name, envelope).await;
+            Seat::release(seat).await;
+            result
         }
         [sender] => handle_here(next, sender.name(), envelope).await,
         _ => Err(Error::Usage(format!(

@@ -1,6 +1,10 @@
 //! Which unique key a dispatch has, if any.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use super::Core;
 use crate::flow::unique::Key;
@@ -42,9 +46,29 @@ pub(crate) fn attach(
 /// Its JSON, whatever the order of its maps.
 fn content(envelope: &Envelope) -> Option<String> {
     let json = (envelope.kind.stored.json?.encode)(envelope.any_message()).ok()?;
-    let mut value: serde_json::Value = serde_json::from_str(&json).ok()?;
-    value.sort_all_objects();
-    Some(value.to_string())
+    serde_json::to_string(&Sorted::of(serde_json::from_str(&json).ok()?).ok()?).ok()
+}
+
+/// Numbers keep their text. A `Value` would round the large ones, and so give two messages one key.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Sorted<'a> {
+    Map(BTreeMap<String, Self>),
+    List(Vec<Self>),
+    Scalar(&'a RawValue),
+}
+
+impl<'a> Sorted<'a> {
+    fn of(json: &'a RawValue) -> serde_json::Result<Self> {
+        match json.get().as_bytes() {
+            [b'{', ..] => {
+                let entries = BTreeMap::<String, _>::deserialize(json)?.into_iter();
+                entries.map(|(key, value)| Ok((key, Self::of(value)?))).collect::<Result<_, _>>().map(Self::Map)
+            }
+            [b'[', ..] => Vec::deserialize(json)?.into_iter().map(Self::of).collect::<Result<_, _>>().map(Self::List),
+            _ => Ok(Self::Scalar(json)),
+        }
+    }
 }
 
 pub(super) fn mark_duplicate(envelope: &mut Envelope, endpoint: &Endpoint) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use msgq_trigger::Missed;
 
-use super::{Definition, Schedule, Task, watch};
+use super::{Definition, LastRun, Schedule, Task, watch};
 use crate::bus::Core;
 use crate::flow::control::Orders;
 use crate::message::{Error, IntoTimestamp, MAX_DELAY, Message, Result};
@@ -130,7 +130,11 @@ impl Schedule {
     pub(crate) async fn remove(&self, name: &str) -> Result<bool> {
         let removed = self.store.update(&self.entry(name), |_, old: Option<Definition>| (Edit::Remove, old)).await?;
         let was_there = removed.is_some();
-        self.announce(removed).await.map(|()| was_there)
+        self.announce(removed).await?;
+        if was_there {
+            self.store.remove(&LastRun::entry(name)).await?;
+        }
+        Ok(was_there)
     }
 
     /// Makes workers read the schedules again, and forgets how far a former definition had come.

@@ -67,7 +67,7 @@ pub(crate) struct LastRun {
 }
 
 impl LastRun {
-    fn entry(task: &str) -> String {
+    pub(super) fn entry(task: &str) -> String {
         format!("run/{}", digest(&[task]))
     }
 

@@ -139,7 +139,7 @@ impl Task {
     }
 
     /// Stores the message for one run. `own` is the schedule's transport.
-    pub async fn send(&self, core: &Core, own: &Arc<Endpoint>, due_at: Timestamp, jitter: Duration) -> Result<()> {
+    pub async fn send(&self, core: &Arc<Core>, own: &Arc<Endpoint>, due_at: Timestamp, jitter: Duration) -> Result<()> {
         let (envelope, targets) = (self.envelope(due_at)?, self.targets(core).map_err(Error::Config)?);
         let due = if jitter.is_zero() { Due::NOW } else { Due::At(Due::After(jitter).from(due_at)) };
         for target in if targets.is_empty() { std::slice::from_ref(own) } else { &targets } {
@@ -147,7 +147,8 @@ impl Task {
             let key = unique::attach(core, target, &envelope, targets.len() > 1, &mut encoded.headers)?;
             let send = pin!(target.send(Outgoing { encoded, due, priority: 0 }, Order::Any));
             if Key::send(key.map(|key| (key, jitter)), send).await? {
-                core.note_sent(target, &envelope);
+                let (target, envelope) = (Arc::clone(target), envelope.clone());
+                core.aside(move |core| core.note_sent(&target, &envelope)).await;
             }
         }
         Ok(())

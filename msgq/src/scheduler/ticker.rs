@@ -15,16 +15,20 @@ use super::watch::Watch;
 use super::{Schedule, Task};
 use crate::bus::Core;
 use crate::flow::control::Orders;
-use crate::message::Result;
+use crate::message::{Due, Result};
 
 /// The longest sleep. It bounds the effect of a clock that jumps.
 const NAP: Duration = Duration::from_secs(1);
+
+/// How often the tasks are read with no order to. Whoever changed them may have died before giving one.
+const REREAD: Duration = Duration::from_mins(1);
 
 pub(crate) struct Ticker {
     core: Arc<Core>,
     schedule: Arc<Schedule>,
     /// The value of [`Orders::schedules`] for which the tasks were read. `None` while paused.
     revision: Option<u64>,
+    reread_at: Timestamp,
     /// By id.
     tasks: HashMap<String, Arc<Task>>,
     /// By time and task, without those that are being looked at.
@@ -39,6 +43,7 @@ impl Ticker {
             core: Arc::clone(core),
             schedule: Arc::clone(schedule),
             revision: None,
+            reread_at: Timestamp::MIN,
             tasks: HashMap::new(),
             waiting: BTreeMap::new(),
             behind: 0,
@@ -56,7 +61,7 @@ impl Ticker {
             (Arc::clone(&self.core), Arc::clone(&self.schedule), FuturesUnordered::new());
         let (mut is_informed, mut has_news) = (false, true);
         while !stopping.is_cancelled() {
-            if has_news {
+            if has_news || self.is_stale() {
                 let known = orders.borrow_and_update().clone();
                 if let Some(known) = known {
                     let followed = self.follow(&known).await;
@@ -93,17 +98,22 @@ impl Ticker {
     /// A pause ends every watch, so that what falls due meanwhile counts as missed.
     async fn follow(&mut self, orders: &Orders) -> Result<()> {
         let revision = (!orders.paused.contains(&*self.schedule.endpoint.name)).then_some(orders.schedules);
-        if revision == self.revision {
+        if revision == self.revision && !self.is_stale() {
             return Ok(());
         }
         let tasks = if revision.is_some() { self.schedule.tasks().await? } else { Vec::new() };
         let known = std::mem::replace(&mut self.tasks, tasks.into_iter().map(|task| (task.id.clone(), task)).collect());
         let new = self.tasks.values().filter(|task| !known.contains_key(&task.id)).cloned().map(Watch::new);
         (self.revision, self.behind) = (revision, 0);
+        self.reread_at = Due::After(REREAD).from(self.core.clock.now());
         Vec::from_iter(std::mem::take(&mut self.waiting).into_values().chain(new))
             .into_iter()
             .for_each(|watch| self.put_back(watch));
         Ok(())
+    }
+
+    fn is_stale(&self) -> bool {
+        self.reread_at <= self.core.clock.now()
     }
 
     fn take_due(&mut self) -> Option<Watch> {

@@ -77,7 +77,7 @@ impl Watch {
     }
 
     /// Sends one tick if it is due and nobody else has, and notes when to look again.
-    pub async fn look(mut self, core: &Core, schedule: &Schedule) -> Self {
+    pub async fn look(mut self, core: &Arc<Core>, schedule: &Schedule) -> Self {
         if let Err(error) = self.try_look(core, schedule).await {
             tracing::warn!(task = self.task.name(), %error, "cannot send a tick; trying again");
             (self.next, self.is_behind) = (core.clock.after(RECHECK), true);
@@ -85,7 +85,7 @@ impl Watch {
         self
     }
 
-    async fn try_look(&mut self, core: &Core, Schedule { store, endpoint, .. }: &Schedule) -> Result<()> {
+    async fn try_look(&mut self, core: &Arc<Core>, Schedule { store, endpoint, .. }: &Schedule) -> Result<()> {
         let (task, owner, entry) = (Arc::clone(&self.task), self.owner, entry(&self.task));
         let (running_for, last_run) = if task.definition.overlap {
             (None, None)

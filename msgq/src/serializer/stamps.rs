@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt::{Display, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -71,9 +72,10 @@ impl StampCodec {
 
     fn decode(&self, name: &str, json: &RawValue) -> serde_json::Result<Option<StampSlot>> {
         let known = self.types.get(name).and_then(|&kind| Some((kind, kind.json?)));
-        let decoded =
-            known.map(|(kind, codec)| (codec.decode)(json.get().as_bytes()).map(|value| StampSlot { kind, value }));
-        decoded.transpose()
+        let decode =
+            || known.map(|(kind, codec)| (codec.decode)(json.get().as_bytes()).map(|value| StampSlot { kind, value }));
+        // Parking reads stamps too, so a panic here would end every worker that met the message.
+        catch_unwind(AssertUnwindSafe(decode)).map_err(|_| serde::de::Error::custom("it panicked"))?.transpose()
     }
 
     /// Writes the envelope's id and its stamps that are not local.

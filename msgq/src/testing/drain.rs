@@ -46,7 +46,7 @@ impl TestMessenger {
         let (clock, end) = (&self.messenger.0.engine.core.clock, self.now());
         let mut time = std::mem::replace(&mut *self.drained_to.lock(), end);
         let mut deliveries = 0;
-        while time <= end {
+        while time <= end && time < Timestamp::MAX {
             clock.set(time);
             let count;
             (count, time) = self.play_instant().await.inspect_err(|_| clock.set(end))?;

@@ -73,7 +73,7 @@ impl<'a> Attempt<'a> {
         if admit::has_limits(self.source, &record.envelope) {
             match Box::pin(admit::admit(self.source, &record)).await {
                 Ok(Ok(taken)) => seat = taken,
-                Ok(Err(refusal)) => return refusal.outcome(self.source, record),
+                Ok(Err(refusal)) => return admit::refused(refusal, self.source, record),
                 Err(error) => return self.failed(record, &error, request),
             }
         }

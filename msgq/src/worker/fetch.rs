@@ -1,11 +1,16 @@
 //! The loop that claims for one lane.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
 
 use super::board::{Arrival, Board, Ticket};
+use super::steward::FIRST_ORDERS;
 use super::{Engine, Source, poison};
+use crate::flow::control::Orders;
 use crate::message::Result;
+use crate::message::event::MessageFailed;
 use crate::transport::{Backoff, Claim, Limit, Receiver};
 
 /// Keeps a wake-up that is always raised, or `--sleep 0`, from spinning.
@@ -18,6 +23,8 @@ pub(super) struct Feed {
     pub receiver: Box<dyn Receiver>,
     pub board: Arc<Board>,
     pub lane: usize,
+    /// If there is a store.
+    pub orders: Option<watch::Receiver<Option<Orders>>>,
 }
 
 impl Feed {
@@ -25,6 +32,7 @@ impl Feed {
     pub async fn fetch(&self, poll: Duration) -> Result<()> {
         let (board, transport) = (&self.board, self.source.name());
         let (mut backoff, mut has_worked, mut was_empty) = (Backoff::default(), false, false);
+        let start = Instant::now();
         while let Some(ticket) = board.next_ticket(self.lane).await {
             let claim = match self.claim(ticket).await {
                 Ok(Ok(claim)) => claim,
@@ -43,13 +51,20 @@ impl Feed {
                     continue;
                 }
             };
-            has_worked = true;
-            if backoff.reset() {
+            let has_recovered = backoff.reset();
+            if has_recovered {
                 tracing::info!(transport, "claiming again");
+            }
+            if !std::mem::replace(&mut has_worked, true) && (has_recovered || start.elapsed() > FIRST_ORDERS / 2) {
+                self.await_orders().await;
             }
 
             let (more, is_empty) = (claim.more, claim.deliveries.is_empty());
-            board.deliver(self.lane, ticket, self.sort(claim, ticket.postponement));
+            let (arrival, parked) = self.sort(claim, ticket.postponement);
+            board.deliver(self.lane, ticket, arrival);
+            for event in parked {
+                self.engine.core.aside(|core| core.emit(|| event)).await;
+            }
             if std::mem::replace(&mut was_empty, is_empty) && is_empty {
                 tokio::time::sleep(PAUSE_AFTER_EMPTY_CLAIMS).await;
             }
@@ -62,6 +77,14 @@ impl Feed {
         Ok(())
     }
 
+    /// A backend that was away from the start may be the store too, with a pause that is yet to be read.
+    async fn await_orders(&self) {
+        let patience = FIRST_ORDERS.min(self.source.endpoint.capabilities.lease.unwrap_or(Duration::MAX) / 2);
+        if let Some(mut orders) = self.orders.clone() {
+            _ = tokio::time::timeout(patience, orders.wait_for(Option::is_some)).await;
+        }
+    }
+
     /// Claims no more than the transport's rate limit allows. If that is nothing, it says for how long.
     async fn claim(&self, Ticket { limit, company, .. }: Ticket) -> Result<Result<Claim, Duration>> {
         let (endpoint, count) = match self.source.allowance(&self.engine).await? {
@@ -72,13 +95,15 @@ impl Feed {
         claim.flatten().map(Ok).map_err(|error| endpoint.error(error))
     }
 
-    fn sort(&self, mut claim: Claim, postponement: Option<Duration>) -> Arrival {
+    fn sort(&self, mut claim: Claim, postponement: Option<Duration>) -> (Arrival, Vec<MessageFailed>) {
         self.source.endpoint.inbound(&mut claim.deliveries);
-        let mut arrival = Arrival { more: claim.more, ..Arrival::default() };
+        let (mut arrival, mut parked) = (Arrival { more: claim.more, ..Arrival::default() }, Vec::new());
         for delivery in claim.deliveries {
             let (receipt, is_suspect) = (delivery.receipt, poison::is_suspect(&delivery));
             if poison::is_poison(&delivery) {
-                arrival.removed.push((receipt, poison::park(&self.engine, &self.source, delivery)));
+                let (fate, event) = poison::park(&self.engine, &self.source, delivery);
+                arrival.removed.push((receipt, fate));
+                parked.push(event);
             } else if let Some(delay) = postponement.filter(|_| is_suspect) {
                 arrival.removed.push((receipt, poison::requeue(&self.source, delivery, Some(delay))));
             } else {
@@ -93,6 +118,6 @@ impl Feed {
             let (transport, count) = (self.source.name(), arrival.lapsed.len());
             tracing::warn!(transport, count, "recovering messages whose worker died or lost its lease");
         }
-        arrival
+        (arrival, parked)
     }
 }

@@ -4,6 +4,7 @@
 //! the application's runtime call the handlers. They meet only at the [`board`], so claiming,
 //! running and settling overlap, and no lane waits for another.
 
+mod absences;
 mod admit;
 mod attempt;
 mod board;

@@ -44,14 +44,10 @@ pub(super) fn requeue(source: &Source, mut delivery: Delivery, delay: Option<Dur
     Fate::Move(Arc::clone(&source.endpoint), Outgoing { encoded: delivery.encoded, due, priority: delivery.priority })
 }
 
-pub(super) fn park(engine: &Engine, source: &Source, delivery: Delivery) -> Fate {
+pub(super) fn park(engine: &Engine, source: &Source, delivery: Delivery) -> (Fate, MessageFailed) {
     let lapses = lapses_now(&delivery);
     let error = format!("its worker died or lost the lease {lapses} times, twice while it ran alone");
-    let mut record = Record::open(engine, delivery);
-    record.note_error(&error);
-    tracing::error!(id = %record.envelope.id(), transport = source.name(), error, "parked a poison message");
-    let transport = Arc::clone(&source.endpoint.name);
-    engine.core.emit(|| MessageFailed { envelope: record.envelope.clone(), transport, error, will_retry: false });
+    let record = Record::open(engine, delivery);
     let attempts = record.envelope.retry_count().saturating_add(lapses);
-    record.park(source, attempts)
+    record.abandon(source, source.name(), error, attempts)
 }

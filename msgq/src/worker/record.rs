@@ -7,6 +7,7 @@ use jiff::Timestamp;
 
 use super::{Engine, Fate, Source, poison};
 use crate::flow::unique::Key;
+use crate::message::event::MessageFailed;
 use crate::message::stamp::{ErrorDetailsStamp, HandledStamp, RedeliveryStamp, SentToFailureTransportStamp};
 use crate::message::{Due, Envelope, Stamp, text};
 use crate::serializer::{Encoded, StampCodec, TYPE_HEADER, headers};
@@ -85,8 +86,16 @@ impl<'a> Record<'a> {
         self.park_for(source, source.name(), attempts)
     }
 
-    /// The same, for a message that a replay should send to `origin`.
-    pub fn park_for(mut self, source: &Source, origin: &str, attempts: u32) -> Fate {
+    /// Parks a message that no handler has failed, and returns the event to tell the listeners.
+    pub fn abandon(mut self, source: &Source, origin: &str, error: String, attempts: u32) -> (Fate, MessageFailed) {
+        self.note_error(&error);
+        tracing::error!(id = %self.envelope.id(), transport = source.name(), error, "parked a message");
+        let (envelope, transport) = (self.envelope.clone(), Arc::clone(&source.endpoint.name));
+        (self.park_for(source, origin, attempts), MessageFailed { envelope, transport, error, will_retry: false })
+    }
+
+    /// A replay will send it to `origin`.
+    fn park_for(mut self, source: &Source, origin: &str, attempts: u32) -> Fate {
         let Some(failures) = &source.failures else { return Fate::Release };
         let earlier = self.envelope.last::<SentToFailureTransportStamp>().filter(|_| source.holds_failures);
         let message_name = match self.envelope.kind.stored.json {
@@ -112,6 +121,8 @@ impl<'a> Record<'a> {
     /// A parked message, with fresh retries. Handlers that have succeeded stay done.
     pub fn replayed(mut self) -> Outgoing {
         self.envelope.forget_failures();
+        // Its caller is long gone. As a request it would be dropped at its next failure.
+        self.delivery.encoded.headers.remove(headers::REPLY_TO);
         let mut message = self.rewritten(Due::NOW);
         StampCodec::restore(&mut message.encoded.headers);
         message

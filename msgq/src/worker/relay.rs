@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use jiff::Timestamp;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::absences::Absences;
 use super::{Engine, Fate, Record, Source};
-use crate::message::{BackendErrorKind, Due, Error, Result};
+use crate::message::{BackendError, BackendErrorKind, Due, Error, Result};
 use crate::serializer::headers;
-use crate::transport::{Backoff, Company, Delivery, Limit, Order, Outgoing, Receipt, Receiver, Settlement};
+use crate::transport::{Action, Backoff, Company, Delivery, Limit, Order, Outgoing, Receipt, Receiver, Settlement};
 
 const BATCH: Limit = Limit { count: 1024, bytes: 4 << 20 };
 /// A full queue refuses messages too, so one refusal is not enough to park.
@@ -18,11 +20,19 @@ const REFUSALS: &str = "msgq-refusals";
 const MAX_REFUSALS: u32 = 3;
 
 pub(super) struct Relay {
-    pub engine: Arc<Engine>,
-    pub outbox: Arc<Source>,
+    engine: Arc<Engine>,
+    outbox: Arc<Source>,
+    /// Set if the outbox feeds several transports.
+    absences: Option<Absences>,
 }
 
 impl Relay {
+    pub fn new(engine: &Arc<Engine>, outbox: &Arc<Source>) -> Self {
+        let outboxes = engine.sources.iter().filter_map(|source| source.endpoint.outbox.get());
+        let is_shared = outboxes.filter(|other| Arc::ptr_eq(other, &outbox.endpoint)).count() > 1;
+        Self { engine: Arc::clone(engine), outbox: Arc::clone(outbox), absences: is_shared.then(Absences::default) }
+    }
+
     /// Ends with the batch that is under way when the worker stops.
     pub async fn run(&self, poll: Duration, stopping: &CancellationToken) -> Result<()> {
         let (receiver, mut backoff, mut has_worked) =
@@ -79,8 +89,7 @@ impl Relay {
     async fn relay(&self, delivery: Delivery) -> (Settlement, Option<Error>) {
         let receipt = delivery.receipt;
         let settled = async { self.fate(delivery).await?.carry_out(&self.outbox.endpoint).await }.await;
-        let (action, outage) =
-            settled.map_or_else(|error| (crate::transport::Action::Release, Some(error)), |action| (action, None));
+        let (action, outage) = settled.map_or_else(|error| (Action::Release, Some(error)), |action| (action, None));
         (Settlement { receipt, action }, outage)
     }
 
@@ -90,25 +99,50 @@ impl Relay {
         let refusals = message.encoded.headers.remove(REFUSALS).and_then(|count| count.parse().ok()).unwrap_or(0) + 1;
         let error = match target.as_deref().and_then(|name| self.engine.source(name)) {
             None => "the transport that it waited for is not declared".to_owned(),
-            Some(target) => match target.endpoint.send(message, Order::Kept).await {
-                Ok(()) => return Ok(Fate::Ack),
-                Err(Error::Backend { source, .. }) if source.kind() == BackendErrorKind::Refused => source.to_string(),
+            Some(target) => match self.send(target, message).await {
+                Ok(None) => return Ok(Fate::Ack),
+                Ok(Some(time)) => return Ok(self.put_back(delivery, Due::At(time))),
+                Err(Error::Backend { source, .. }) if is_refusal(&source) => source.to_string(),
                 Err(outage) => return Err(outage),
             },
         };
         if refusals < MAX_REFUSALS {
             delivery.encoded.headers.insert(REFUSALS.into(), refusals.to_string());
-            let again = Outgoing {
-                encoded: delivery.encoded,
-                due: Due::After(Duration::from_secs(refusals.into())),
-                priority: delivery.priority,
-            };
-            return Ok(Fate::Move(Arc::clone(&self.outbox.endpoint), again));
+            return Ok(self.put_back(delivery, Due::After(Duration::from_secs(refusals.into()))));
         }
         delivery.encoded.headers.retain(|name, _| name != REFUSALS && name != headers::RELAY_TO);
-        let mut record = Record::open(&self.engine, delivery);
-        record.note_error(&format!("cannot relay the message: {error}"));
-        tracing::error!(id = %record.envelope.id(), outbox = self.outbox.name(), error, "parked a message that cannot be relayed");
-        Ok(record.park_for(&self.outbox, target.as_deref().unwrap_or(self.outbox.name()), refusals))
+        let (origin, error) =
+            (target.as_deref().unwrap_or(self.outbox.name()), format!("cannot relay the message: {error}"));
+        let (fate, event) = Record::open(&self.engine, delivery).abandon(&self.outbox, origin, error, refusals);
+        self.engine.core.aside(|core| core.emit(|| event)).await;
+        Ok(fate)
     }
+
+    /// In a shared outbox, an outage gives a time until which to put the message off.
+    async fn send(&self, target: &Source, message: Outgoing) -> Result<Option<Timestamp>> {
+        let (clock, name) = (&self.engine.core.clock, &target.endpoint.name);
+        let send = target.endpoint.send(message, Order::Kept);
+        let Some(absences) = &self.absences else { return send.await.map(|()| None) };
+        let start = clock.now();
+        if let Some(time) = absences.until(name).filter(|time| *time > start) {
+            return Ok(Some(time));
+        }
+        match send.await {
+            Err(Error::Backend { source, .. }) if !is_refusal(&source) => {
+                Ok(Some(absences.note(name, start, clock.now(), &source)))
+            }
+            sent => {
+                absences.end(name);
+                sent.map(|()| None)
+            }
+        }
+    }
+
+    fn put_back(&self, Delivery { encoded, priority, .. }: Delivery, due: Due) -> Fate {
+        Fate::Move(Arc::clone(&self.outbox.endpoint), Outgoing { encoded, due, priority })
+    }
+}
+
+fn is_refusal(error: &BackendError) -> bool {
+    error.kind() == BackendErrorKind::Refused
 }

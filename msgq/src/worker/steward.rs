@@ -14,6 +14,8 @@ use crate::message::{MessageId, Result};
 use crate::store::SharedStore;
 
 const POLL: Duration = Duration::from_millis(500);
+/// How long a store that does not answer holds up the first message, which must respect pauses.
+pub(super) const FIRST_ORDERS: Duration = Duration::from_secs(2);
 const SCHEDULE_CHECK: Duration = Duration::from_mins(1);
 
 pub(super) struct Steward {

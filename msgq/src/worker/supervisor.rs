@@ -14,7 +14,7 @@ use super::board::{Board, Totals};
 use super::fetch::Feed;
 use super::relay::Relay;
 use super::runner::Runner;
-use super::steward::Steward;
+use super::steward::{FIRST_ORDERS, Steward};
 use super::{Engine, Options, Source};
 use crate::bus::{Gatherer, Shutdown};
 use crate::message::event::{WorkerStarted, WorkerStopped};
@@ -26,9 +26,6 @@ const TIDY_INTERVAL: Duration = Duration::from_millis(100);
 const EMPTY_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// How long the last writes may take once the grace period is over. What they miss, leases recover.
 const LAST_WRITES: Duration = Duration::from_secs(1);
-
-/// How long a store that does not answer holds up the first claim, which must respect pauses.
-const FIRST_ORDERS: Duration = Duration::from_secs(2);
 
 /// Stops a worker from outside.
 #[derive(Clone, Default)]
@@ -156,7 +153,7 @@ impl Supervisor {
     /// Starts the relays and schedules, which finish what they are sending when the worker stops.
     fn start_senders(&self) -> JoinSet<Result<()>> {
         let start = |outbox: &Arc<Source>| {
-            let relay = Relay { engine: Arc::clone(&self.engine), outbox: Arc::clone(outbox) };
+            let relay = Relay::new(&self.engine, outbox);
             let (poll, stopping) = (self.options.poll, self.board.stopping.clone());
             async move { relay.run(poll, &stopping).await }
         };
@@ -178,7 +175,8 @@ impl Supervisor {
         for (lane, source) in self.sources.iter().enumerate() {
             let (engine, board, poll) = (Arc::clone(&self.engine), Arc::clone(&self.board), self.options.poll);
             let receiver = self.transports[lane].receiver();
-            let feed = Arc::new(Feed { engine, source: Arc::clone(source), receiver, board, lane });
+            let orders = self.steward.as_ref().map(|steward| steward.orders.subscribe());
+            let feed = Arc::new(Feed { engine, source: Arc::clone(source), receiver, board, lane, orders });
             loops.spawn(Arc::clone(&feed).settle().map(Ok));
             if let Some(lease) = source.endpoint.capabilities.lease {
                 let feed = Arc::clone(&feed);

@@ -211,3 +211,25 @@ async fn a_wrong_recurring_message_is_reported_at_its_key() {
         assert_has!(chiming(NEW_YEAR, keys).await.err().expect(keys), "messenger.yaml:1", expected);
     }
 }
+
+#[tokio::test]
+async fn a_recurring_message_whose_adding_was_cancelled_midway_runs() {
+    let (app, trace) = starting(NEW_YEAR, "schedules: { default: ~ }").await.unwrap();
+    app.drain().await.unwrap();
+    let hourly = RecurringMessage::every("bell", "1h", Chime { tone: String::new() });
+
+    assert!(futures_util::FutureExt::now_or_never(app.messenger().schedule("default", hourly)).is_none());
+    tokio::task::yield_now().await;
+    for _ in 0..3 {
+        app.advance(HOUR / 2).await.unwrap();
+    }
+
+    assert_eq!(trace.take(), ["2027-01-01T01:00:00Z"]);
+}
+
+#[tokio::test]
+async fn the_clock_can_be_advanced_to_its_end() {
+    let (app, _) = chiming(NEW_YEAR, "every: 1h, until: 2027-01-01T02:30:00Z").await.unwrap();
+
+    assert_eq!(app.advance(std::time::Duration::MAX).await.unwrap(), 2);
+}

@@ -155,3 +155,16 @@ async fn a_pause_holds_for_running_and_later_workers(backend: Backend) {
     tokio::join!(messenger.worker(["async"]).run(), operate).0.unwrap();
     assert!(messenger.workers().await.unwrap().is_empty());
 }
+
+#[tokio::test]
+async fn a_whole_message_is_its_key_to_the_last_digit_and_in_any_order() {
+    #[derive(Message, Serialize, Deserialize)]
+    #[message(unique)]
+    struct Wide(u128, Vec<std::collections::HashMap<u8, u8>>);
+    let bus = App::on(Backend::memory()).messenger().await.bus();
+    let wide = |id: u128| Wide((1 << 64) + id, vec![(0..50).map(|key| (key, key)).collect()]);
+
+    for (id, is_duplicate) in [(1, false), (2, false), (1, true)] {
+        assert_eq!(bus.dispatch(wide(id)).via("async").await.unwrap().was_duplicate(), is_duplicate);
+    }
+}

@@ -12,6 +12,15 @@ on_backends!(all:
     a_late_reply_is_counted_and_dropped,
 );
 on_backends!(durable: the_ask_command_prints_the_reply);
+on_backends!(stores: a_replayed_request_is_retried_like_any_message, requests_from_handlers_respect_a_lock);
+
+#[derive(Message, Serialize, Deserialize)]
+struct AskForLock(u64);
+
+#[message_handler]
+async fn ask_for_lock(message: &AskForLock, bus: Bus) -> HandlerResult {
+    Ok(bus.ask(Locked(message.0)).await?)
+}
 
 async fn each_caller_gets_its_own_reply_or_error(backend: Backend) {
     let app = App::with(backend, "routing: { Add: async }");
@@ -79,4 +88,44 @@ async fn the_ask_command_prints_the_reply(backend: Backend) {
     let _worker = app.spawn("consume async");
 
     assert_eq!(app.run(r#"ask Add {"n":5}"#).await.ok().stdout, "1005\n");
+}
+
+async fn a_replayed_request_is_retried_like_any_message(backend: Backend) {
+    let app = App::with(backend, "transports: { async: { unknown_type_grace: 0 } }");
+    let messenger = app.messenger().await;
+    // The fixture does not know the type, and parks the request.
+    let park = async {
+        let _worker = app.spawn("consume async");
+        while app.failed().await.is_empty() {}
+    };
+    tokio::select! {
+        reply = messenger.bus().ask(FailsOnce).via("async").timeout(seconds(200)).into_future() => panic!("{reply:?}"),
+        () = park => {}
+    }
+
+    app.run("failed:retry --all --force").await.ok();
+    drain(&messenger).await;
+
+    assert_eq!(app.ledger.ids("try"), [0, 1]);
+}
+
+#[derive(Message, Serialize, Deserialize)]
+struct FailsOnce;
+
+#[message_handler]
+async fn fail_once(_: &FailsOnce, envelope: &Envelope, ledger: Inject<Ledger>) -> HandlerResult {
+    ledger.note("try", envelope.retry_count().into(), None);
+    if envelope.retry_count() == 0 { Err("not yet".into()) } else { Ok(()) }
+}
+
+async fn requests_from_handlers_respect_a_lock(backend: Backend) {
+    let app = App::with(backend, "routing: { AskForLock: async, Locked: async }");
+    let messenger = app.messenger().await;
+    messenger.bus().dispatch_all((0..16).map(AskForLock)).await.unwrap();
+
+    messenger.worker(["async"]).stop_when_empty().run().await.unwrap();
+
+    let (enters, leaves) = (app.ledger.entries("enter"), app.ledger.entries("leave"));
+    assert_eq!(app.ledger.sorted("leave"), range(16));
+    assert!(enters[1..].iter().zip(&leaves).all(|(next, last)| next.at >= last.at));
 }

@@ -20,6 +20,7 @@ mod with_leases {
 }
 
 on_backends!(redis: an_outage_longer_than_the_lease_repeats_nothing);
+on_backends!(sql_server: a_pause_holds_for_a_worker_that_starts_during_an_outage);
 
 async fn every_accepted_message_is_handled_through_cuts_stalls_and_half_open_connections(backend: Backend) {
     let (backend, proxy) = backend.with_lease(2).behind_proxy().await;
@@ -134,4 +135,19 @@ async fn stalled_limited_and_idle_transports_hold_up_no_later_one(backend: Backe
     messenger.worker(["stalled", "limited", "other", "async"]).run_until(one_by_one).await.unwrap();
 
     assert_eq!(app.ledger.ids("done")[1..], range(100));
+}
+
+async fn a_pause_holds_for_a_worker_that_starts_during_an_outage(backend: Backend) {
+    let (backend, proxy) = backend.behind_proxy().await;
+    let app = App::on(backend);
+    app.dispatch([Job::new(1)]).await.pause("async").await.unwrap();
+    proxy.set(Network::Down);
+    let worker = app.spawn("consume async");
+    app.ledger.until(|| worker.stderr().contains("cannot claim")).await;
+
+    proxy.set(Network::Up);
+    app.ledger.until(|| worker.stderr().contains("paused")).await;
+
+    worker.terminate().await.ok();
+    assert_eq!((app.ledger.ids("start"), app.counts("async").await), (vec![], [1, 0, 0]));
 }

@@ -10,6 +10,7 @@ on_backends!(classic:
     an_outage_spends_nothing_and_a_refused_message_is_parked,
     nothing_is_acknowledged_until_its_failure_is_stored,
 );
+on_backends!(redis: a_transport_that_is_away_holds_up_no_other_in_its_outbox);
 
 fn with_outbox(backend: Backend, database: &Backend) -> App {
     App::with(backend, &format!("transports: {{ async: {{ outbox: later }}, later: '{}' }}", database.dsn("later")))
@@ -74,6 +75,7 @@ async fn an_outage_spends_nothing_and_a_refused_message_is_parked(backend: Backe
     let [failed] = &app.failed().await[..] else { panic!("expected one record") };
     assert_has!(failed["error"], "cannot relay", "255 bytes");
     assert_eq!((&failed["transport"], app.ledger.sorted("start")), (&json!("async"), range(999)));
+    assert_eq!(app.ledger.ids("parked").len(), 1);
 }
 
 async fn nothing_is_acknowledged_until_its_failure_is_stored(backend: Backend) {
@@ -92,4 +94,23 @@ async fn nothing_is_acknowledged_until_its_failure_is_stored(backend: Backend) {
 
     second.terminate().await.ok();
     assert_eq!((app.failed().await.len(), app.counts("async").await[0]), (1, 0));
+}
+
+async fn a_transport_that_is_away_holds_up_no_other_in_its_outbox(backend: Backend) {
+    let (database, (backend, proxy)) = (Backend::sqlite(), backend.behind_proxy().await);
+    let [later, other] = ["later", "other"].map(|queue| database.dsn(queue));
+    let transports =
+        format!("async: {{ outbox: later }}, other: {{ dsn: '{other}', outbox: later }}, later: '{later}'");
+    let app = App::with(backend, &format!("store: ~, transports: {{ {transports} }}"));
+    let bus = app.messenger().await.bus();
+    proxy.set(Network::Down);
+    bus.dispatch_all((1..3000).map(Job::new)).delay(millis(1)).await.unwrap();
+    bus.dispatch(Job::new(0)).via("other").delay(millis(1)).await.unwrap();
+
+    let _worker = app.spawn("consume async other");
+    app.ledger.has(1, "done").await;
+    proxy.set(Network::Up);
+    app.ledger.has(3000, "done").await;
+
+    assert_eq!(app.ledger.sorted("done"), range(3000));
 }
