@@ -12,6 +12,8 @@ pub const ERROR: &str = "msgq-error";
 pub const RELAY_TO: &str = "msgq-relay-to";
 /// The AMQP routing key.
 pub const ROUTING_KEY: &str = "msgq-routing-key";
+/// The message is in a failure transport, and keeps its routing key only for a replay.
+pub const PARKED: &str = "msgq-parked";
 /// How often its lease has lapsed. It stands apart from the stamps, so that telling a suspect costs no parsing.
 pub const LAPSES: &str = "msgq-lapses";
 /// The digest of its unique key.

@@ -115,6 +115,9 @@ impl<'a> Record<'a> {
         self.note_retry(0);
         let key = self.key(source);
         self.delivery.encoded.headers.remove(headers::UNIQUE);
+        if self.delivery.encoded.headers.contains_key(headers::ROUTING_KEY) {
+            self.delivery.encoded.headers.insert(headers::PARKED.into(), String::new());
+        }
         Fate::Move(Arc::clone(failures), self.rewritten(Due::NOW)).after(key, None)
     }
 
@@ -123,6 +126,7 @@ impl<'a> Record<'a> {
         self.envelope.forget_failures();
         // Its caller is long gone. As a request it would be dropped at its next failure.
         self.delivery.encoded.headers.remove(headers::REPLY_TO);
+        self.delivery.encoded.headers.remove(headers::PARKED);
         let mut message = self.rewritten(Due::NOW);
         StampCodec::restore(&mut message.encoded.headers);
         message

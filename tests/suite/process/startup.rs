@@ -55,6 +55,8 @@ async fn settings_that_would_mislead_are_refused() {
             "transports: { async_failed: 'in-memory://' }, routing: { SendInvoice: async_failed }",
             "set `failure_transport`",
         ),
+        ("transports: { other: 'amqp://localhost?cacert=ca.pem' }", "write `amqps://`"),
+        ("transports: { other: 'amqps://localhost?cert=both.pem' }", "go together"),
         ("transports: { scheduler_default: 'schedule://default?redeliver_timeout=600' }", "takes no options"),
         ("transports: { scheduler_default: { dsn: 'schedule://default', options: { a: 1 } } }", "takes no options"),
     ] {

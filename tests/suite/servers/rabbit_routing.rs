@@ -20,6 +20,10 @@ on_backends!(classic:
     only_what_a_full_queue_takes_is_ok,
     a_routing_key_chooses_the_queue_and_outlasts_a_delay,
     delayed_messages_with_no_route_hold_up_no_other_destination,
+    a_parked_message_is_routed_by_its_failure_transports_key,
+    a_message_with_copies_can_be_retried,
+    a_refusal_by_one_queue_sends_no_second_copy_to_another,
+    a_priority_is_refused_where_other_arguments_hide_the_queues_own,
     pika_calls_a_worker,
     pika_answers_and_its_stray_replies_are_dropped,
     another_client_gets_each_of_many_replies_by_itself,
@@ -163,6 +167,69 @@ async fn only_what_a_full_queue_takes_is_ok(backend: Backend) {
     let results = join_all((0..5).map(|id| bus.dispatch(Job::new(id)).into_future())).await;
 
     assert_eq!((results.iter().flatten().count(), app.counts("async").await[0]), (1, 1));
+}
+
+async fn a_refusal_by_one_queue_sends_no_second_copy_to_another(backend: Backend) {
+    let app = with_two_queues(backend, "fanout", ["", ""]);
+    let (channel, mut full) = (rabbit::channel(app.backend.url()).await, FieldTable::default());
+    full.insert("x-max-length".into(), 0.into());
+    full.insert("x-overflow".into(), AMQPValue::LongString("reject-publish".into()));
+    channel
+        .queue_declare(format!("{}.b", app.backend.prefix).into(), QueueDeclareOptions::durable(), full)
+        .await
+        .unwrap();
+    let bus = app.messenger().await.bus();
+    // The first delay declares quorum queues, whose refusals are tried again for a while.
+    bus.dispatch(Job::new(0)).delay(seconds(600)).await.unwrap();
+
+    assert_has!(bus.dispatch(Job::new(1)).await.unwrap_err(), "may be full");
+
+    assert_eq!(app.counts("async").await[0], 1);
+}
+
+async fn a_priority_is_refused_where_other_arguments_hide_the_queues_own(backend: Backend) {
+    let app = App::on(backend);
+    declare(&app, &[("x-message-ttl", 600_000.into())]).await;
+
+    assert_has!(
+        app.messenger().await.bus().dispatch(Job::new(1)).priority(5).await.unwrap_err(),
+        "list all its arguments"
+    );
+}
+
+async fn a_parked_message_is_routed_by_its_failure_transports_key(backend: Backend) {
+    let (url, prefix) = (backend.url(), &backend.prefix);
+    let transport = |queue, key| {
+        let exchange = format!("exchange[type]=direct&exchange[default_publish_routing_key]={key}");
+        format!("'{url}/{prefix}.async?{exchange}&queues[{prefix}.{queue}][binding_keys][]={queue}'")
+    };
+    for key in ["b", ""] {
+        let transports = format!("async: {}, failed: {}", transport("a", "a"), transport("b", key));
+        let app = App::with_file(format!(
+            "{{ failure_transport: failed, transports: {{ {transports} }}, routing: {{ Job: async }} }}"
+        ));
+
+        app.dispatch([Job::doing(1, Act::Refuse)]).await.worker(["async"]).limit(1).run().await.unwrap();
+
+        assert_eq!(app.json("failed:retry --all --force").await, json!({ "retried": 1 }));
+        app.ledger.open_gate();
+        drain(&app.messenger().await).await;
+        assert_eq!(app.ledger.ids("done"), [1]);
+    }
+}
+
+async fn a_message_with_copies_can_be_retried(backend: Backend) {
+    let app = App::on(backend);
+    let (channel, mut headers) = (declare(&app, &[]).await, FieldTable::default());
+    headers.insert("CC".into(), AMQPValue::FieldArray(vec![AMQPValue::LongString("audit".into())].into()));
+    let properties = BasicProperties::default().with_type("Job".into()).with_headers(headers);
+    publish(&channel, &format!("{}.async", app.backend.prefix), json!(Job::doing(1, Act::Fail(1))), properties).await;
+    let messenger = app.messenger().await;
+
+    messenger.worker(["async"]).run_until(app.ledger.has(1, "done")).await.unwrap();
+
+    let reserved = messenger.bus().dispatch(Job::new(2)).with(AmqpStamp::new("").header("CC", "audit")).await;
+    assert_has!(reserved.unwrap_err(), "reserves the headers");
 }
 
 async fn a_delivery_limit_drops_nothing(backend: Backend) {

@@ -15,7 +15,7 @@ use super::broker::{Broker, all_in_order, failure, short, soft_error};
 use super::delay::{self, To};
 use super::topology::{Queue, Topology};
 use super::wire;
-use crate::message::{Clock, MessageId};
+use crate::message::{Clock, Due, MessageId};
 use crate::serializer::headers;
 use crate::transport::{BackendError, BackendErrorKind, BackendResult, Backoff, Outgoing};
 
@@ -147,10 +147,19 @@ impl Publisher {
     ) -> BackendResult<Vec<BackendResult<()>>> {
         let (mut answers, mut backoff) = (self.try_send(queue, messages).await?, Backoff::default());
         let may_be_starting = || self.quorum_declared_at.lock().is_some_and(|time| time.elapsed() < QUORUM_START);
-        while answers.iter().any(|answer| matches!(answer, Ok(false))) && may_be_starting() {
+        // Of several queues, those that took a refused message would get it again.
+        let has_one_queue = |message: &Outgoing| {
+            let is_direct = queue.is_some() || message.encoded.headers.contains_key(&self.queue_header);
+            is_direct || self.topology.queues.len() <= 1 || message.due != Due::NOW
+        };
+        loop {
+            let (refused, again): (Vec<_>, Vec<&Outgoing>) = (answers.iter_mut().zip(messages))
+                .filter(|(answer, message)| matches!(answer, Ok(false)) && has_one_queue(message))
+                .unzip();
+            if again.is_empty() || !may_be_starting() {
+                break;
+            }
             tokio::time::sleep(backoff.next()).await;
-            let (refused, again): (Vec<_>, Vec<&Outgoing>) =
-                answers.iter_mut().zip(messages).filter(|(answer, _)| matches!(answer, Ok(false))).unzip();
             refused.into_iter().zip(self.try_send(queue, &again).await?).for_each(|(old, new)| *old = new);
         }
         let refused = || BackendError::refused("the broker refused the message; its queue may be full");
@@ -190,8 +199,11 @@ impl Publisher {
     ) -> BackendResult<Publish<'a>> {
         let (own, Topology { exchange, queues, .. }) = (&message.encoded.headers, &self.topology);
         let origin = own.get(&self.queue_header).filter(|name| queues.iter().any(|queue| queue.name == **name));
-        let key = own.get(headers::ROUTING_KEY).unwrap_or(&exchange.default_key);
-        let (to, exchange, key) = match queue.or(origin.map(String::as_str)) {
+        // A parked message's key is for the exchange that it came through. Here it would lead nowhere, or back.
+        let is_parked = own.contains_key(headers::PARKED);
+        let key = own.get(headers::ROUTING_KEY).filter(|_| !is_parked).unwrap_or(&exchange.default_key);
+        let keeper = queues.first().filter(|_| is_parked && key.is_empty() && !exchange.is_fanout());
+        let (to, exchange, key) = match queue.or(origin.or(keeper.map(|queue| &queue.name)).map(String::as_str)) {
             Some(queue) => (To::Queue(queue), "", queue),
             // The default exchange routes by queue name, so a key that came with the message means nothing there.
             None if exchange.name.is_empty() && !exchange.default_key.is_empty() => {
@@ -220,13 +232,8 @@ impl Publisher {
     }
 
     async fn check_priorities(&self) -> BackendResult<()> {
-        let without =
-            self.without_priorities.get_or_try_init(|| self.topology.queue_without_priorities(&self.broker)).await?;
-        without.as_ref().map_or(Ok(()), |queue| {
-            Err(BackendError::refused(format!(
-                "queue `{queue}` has no priorities; remove `.priority`, or declare it anew with `x-max-priority`"
-            )))
-        })
+        let lack = self.without_priorities.get_or_try_init(|| self.topology.lack_of_priorities(&self.broker)).await?;
+        lack.clone().map_or(Ok(()), |why| Err(BackendError::refused(why)))
     }
 
     async fn ensure_cascade(&self, levels: u32, to: &To<'_>) -> BackendResult<()> {

@@ -74,10 +74,15 @@ fn address(settings: &mut TransportSettings, hosts: &str, vhost: Option<String>)
     {
         settings.take(option);
     }
-    let tls = Tls {
-        authority: settings.take_text("cacert")?,
-        identity: settings.take_text("cert")?.zip(settings.take_text("key")?),
-    };
+    let mut path = |option| settings.take_text(option).map(|path| path.filter(|path| !path.is_empty()));
+    let (authority, cert, key) = (path("cacert")?, path("cert")?, path("key")?);
+    if cert.is_some() != key.is_some() {
+        return Err("`cert` and `key` go together; if one file holds both, name it twice".into());
+    }
+    if !is_secure && (authority.is_some() || cert.is_some()) {
+        return Err("`amqp://` is not encrypted, and uses no certificates; write `amqps://`".into());
+    }
+    let tls = Tls { authority, identity: cert.zip(key) };
     if settings.take_bool("verify")? == Some(false) {
         return Err("the broker's certificate is always verified; name its authority as `cacert`".into());
     }

@@ -104,6 +104,11 @@ impl Exchange {
         Self { name: name.into(), kind: ExchangeKind::Fanout, flags: DURABLE, default_key, arguments, sources }
     }
 
+    pub fn is_fanout(&self) -> bool {
+        !self.name.is_empty()
+            && (self.kind == ExchangeKind::Fanout || self.kind == ExchangeKind::Custom("fanout".into()))
+    }
+
     pub async fn declare(&self, broker: &Broker) -> BackendResult<()> {
         let Flags { durable, passive, auto_delete, .. } = self.flags;
         let (channel, name) = (broker.consuming_channel().await?, short(&self.name)?);
@@ -210,15 +215,24 @@ impl Topology {
         Ok(())
     }
 
-    /// The queue that would ignore a priority. AMQP tells a queue's arguments only by refusing others.
-    pub async fn queue_without_priorities(&self, broker: &Broker) -> BackendResult<Option<String>> {
+    /// Why a priority might be ignored. AMQP tells a queue's arguments only by refusing others.
+    pub async fn lack_of_priorities(&self, broker: &Broker) -> BackendResult<Option<String>> {
         for queue in &self.queues {
             count(&broker.consuming_channel().await?, &queue.name).await?;
-            let difference = queue.declare(broker).await?.unwrap_or_default();
+            let (name, difference) = (&queue.name, queue.declare(broker).await?.unwrap_or_default());
             if (difference.contains("'x-max-priority'") && difference.contains("current is none"))
                 || difference.contains("quorum")
             {
-                return Ok(Some(queue.name.clone()));
+                return Ok(Some(format!(
+                    "queue `{name}` has no priorities; remove `.priority`, or declare it anew with `x-max-priority`"
+                )));
+            }
+            // The broker names only the first argument that differs, and compares these before the priorities.
+            let earlier = ["'x-expires", "'x-message-ttl", "'x-dead-letter", "'x-max-length", "'x-max-in-memory"];
+            if earlier.iter().any(|argument| difference.contains(argument)) {
+                return Ok(Some(format!(
+                    "cannot tell whether queue `{name}` has priorities; list all its arguments under `queues.{name}.arguments`"
+                )));
             }
         }
         Ok(None)

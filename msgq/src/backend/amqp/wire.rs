@@ -20,6 +20,9 @@ const FRAME_RESERVE: usize = 3500;
 /// These travel as properties.
 const PROPERTIES: [&str; 3] = [CONTENT_TYPE, headers::REPLY_TO, headers::CORRELATION_ID];
 
+/// The broker routes copies by these, and closes the channel unless they are lists.
+const COPIES: [&str; 2] = ["CC", "BCC"];
+
 type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
 
 pub(super) struct Wire<'a> {
@@ -31,6 +34,9 @@ pub(super) struct Wire<'a> {
 /// Headers that overflow their frame would close the whole connection, so they move into the body.
 pub(super) fn write(message: &Outgoing, frame_max: usize, is_reply: bool) -> BackendResult<Wire<'_>> {
     let Encoded { body, headers: all } = &message.encoded;
+    if COPIES.iter().any(|name| all.contains_key(*name)) {
+        return Err(BackendError::refused("RabbitMQ reserves the headers `CC` and `BCC`; choose another name"));
+    }
     let own = all.iter().filter(|(name, _)| !PROPERTIES.contains(&name.as_str()));
     let size: usize = own.clone().map(|(name, value)| name.len() + value.len() + 8).sum();
     let (mut table, mut body) = (FieldTable::default(), std::borrow::Cow::from(body));
@@ -80,6 +86,7 @@ pub(super) fn read(delivery: AmqpDelivery) -> Encoded {
         [delay::HEADER_PREFIX, "x-death", "x-first-death", "x-last-death", "x-delivery-count", "x-acquired-count"]
             .iter()
             .any(|note| name.starts_with(note))
+            || COPIES.contains(&name)
     };
     let own = properties.headers().iter().flat_map(FieldTable::inner).filter(|(name, _)| !is_note(name.as_str()));
     let mut all = Headers::new();
