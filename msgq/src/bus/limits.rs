@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use super::Core;
+use super::{Core, Next};
 use crate::flow::{Permit, RateLimiter, Seat, Slots};
 use crate::message::{Envelope, Error, HandlerError, Result};
 use crate::store::{NO_STORE, digest};
@@ -60,8 +60,14 @@ pub(crate) async fn take(
 }
 
 /// For a request that is answered in its caller's slot, and so has no queue to wait in.
-pub(super) async fn wait(core: &Core, endpoint: &Endpoint, envelope: &Envelope) -> Result<Option<Seat>> {
-    let mut turn = None;
+pub(super) async fn wait(next: Next<'_>, endpoint: &Endpoint, envelope: &Envelope) -> Result<Option<Seat>> {
+    let (core, mut turn) = (&next.bus.core, None);
+    if next.scope.transaction().zip(core.stores.shared.as_ref()).is_some_and(|(joint, store)| joint.locks_out(store)) {
+        return Err(Error::Usage(format!(
+            "cannot check the limits of `{}` while a transaction locks the store; set `store` to another database",
+            envelope.message_name()
+        )));
+    }
     loop {
         match take(core, endpoint, None, envelope, turn).await? {
             Ok(seat) => return Ok(seat),

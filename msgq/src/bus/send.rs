@@ -104,7 +104,7 @@ async fn ask(next: Next<'_>, replies: &Replies, senders: &[Sender], envelope: &m
             request(next, replies, endpoint, outgoing(next, endpoint, envelope)?, envelope).await
         }
         [Sender::Queue(endpoint)] if next.bus.core.recorder.is_none() && envelope.kind.has_limits() => {
-            let seat = limits::wait(&next.bus.core, endpoint, envelope).await?;
+            let seat = limits::wait(next, endpoint, envelope).await?;
             let result = handle_here(next, &endpoint.name, envelope).await;
             Seat::release(seat).await;
             result

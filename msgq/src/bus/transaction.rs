@@ -16,6 +16,7 @@ use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use super::{Argument, Bus, Context, Needs, Next, Sender, Staged, Step, follow_up};
 use crate::message::stamp::{HandledStamp, ReceivedStamp, TransportNamesStamp};
 use crate::message::{BackendError, Envelope, Error, HandlerResult, Result};
+use crate::store::SharedStore;
 use crate::transport::{AnyConnection, BackendResult, Driver, OpenTransaction, Running, TransactionSource};
 
 /// A transaction that the middleware has open.
@@ -53,6 +54,10 @@ pub struct Transaction<DB> {
 pub struct Connection<'a, DB: Driver>(MappedMutexGuard<'a, DB::Connection>);
 
 impl Joint {
+    pub fn locks_out(&self, store: &SharedStore) -> bool {
+        self.source.as_ref().is_some_and(|source| source.locks_out(&*store.backend.queue("default")))
+    }
+
     fn new(source: Option<Arc<dyn TransactionSource>>, running: Box<dyn Running>) -> Arc<Self> {
         Arc::new(Self {
             source,

@@ -35,6 +35,9 @@ pub(crate) trait TransactionSource: Send + Sync {
     /// Whether a transport is known to be in its database.
     fn reaches(&self, transport: &dyn Transport) -> bool;
 
+    /// Whether a transport cannot be written to while one of its transactions is open.
+    fn locks_out(&self, transport: &dyn Transport) -> bool;
+
     /// A queue whose schema has the table of handled messages.
     fn home(&self) -> Arc<dyn Transport>;
 

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
+use tokio_util::task::TaskTracker;
 
 use super::board::{Arrival, Board, Ticket};
 use super::steward::FIRST_ORDERS;
 use super::{Engine, Source, poison};
+use crate::bus::Core;
 use crate::flow::control::Orders;
 use crate::message::Result;
 use crate::message::event::MessageFailed;
@@ -25,6 +27,8 @@ pub(super) struct Feed {
     pub lane: usize,
     /// If there is a store.
     pub orders: Option<watch::Receiver<Option<Orders>>>,
+    /// Listeners that are being told of poison messages.
+    pub telling: TaskTracker,
 }
 
 impl Feed {
@@ -56,14 +60,16 @@ impl Feed {
                 tracing::info!(transport, "claiming again");
             }
             if !std::mem::replace(&mut has_worked, true) && (has_recovered || start.elapsed() > FIRST_ORDERS / 2) {
-                self.await_orders().await;
+                board.stopping.run_until_cancelled(self.await_orders()).await;
             }
 
             let (more, is_empty) = (claim.more, claim.deliveries.is_empty());
             let (arrival, parked) = self.sort(claim, ticket.postponement);
             board.deliver(self.lane, ticket, arrival);
-            for event in parked {
-                self.engine.core.aside(|core| core.emit(|| event)).await;
+            if !parked.is_empty() {
+                let core = Arc::clone(&self.engine.core);
+                let tell = |core: &Core| parked.into_iter().for_each(|event| core.emit(|| event));
+                self.telling.spawn(async move { core.aside(tell).await });
             }
             if std::mem::replace(&mut was_empty, is_empty) && is_empty {
                 tokio::time::sleep(PAUSE_AFTER_EMPTY_CLAIMS).await;
@@ -75,6 +81,11 @@ impl Feed {
             tokio::task::coop::consume_budget().await;
         }
         Ok(())
+    }
+
+    pub async fn close(&self) {
+        self.telling.close();
+        tokio::join!(self.receiver.close(), self.telling.wait());
     }
 
     /// A backend that was away from the start may be the store too, with a pause that is yet to be read.

@@ -99,7 +99,7 @@ impl Relay {
         let refusals = message.encoded.headers.remove(REFUSALS).and_then(|count| count.parse().ok()).unwrap_or(0) + 1;
         let error = match target.as_deref().and_then(|name| self.engine.source(name)) {
             None => "the transport that it waited for is not declared".to_owned(),
-            Some(target) => match self.send(target, message).await {
+            Some(target) => match self.send(target, message, delivery.due_at).await {
                 Ok(None) => return Ok(Fate::Ack),
                 Ok(Some(time)) => return Ok(self.put_back(delivery, Due::At(time))),
                 Err(Error::Backend { source, .. }) if is_refusal(&source) => source.to_string(),
@@ -119,17 +119,19 @@ impl Relay {
     }
 
     /// In a shared outbox, an outage gives a time until which to put the message off.
-    async fn send(&self, target: &Source, message: Outgoing) -> Result<Option<Timestamp>> {
+    async fn send(&self, target: &Source, message: Outgoing, due_at: Option<Timestamp>) -> Result<Option<Timestamp>> {
         let (clock, name) = (&self.engine.core.clock, &target.endpoint.name);
         let send = target.endpoint.send(message, Order::Kept);
         let Some(absences) = &self.absences else { return send.await.map(|()| None) };
-        let start = clock.now();
+        // The database's clock may be ahead of ours.
+        let now = || clock.now().max(due_at.unwrap_or(Timestamp::MIN));
+        let start = now();
         if let Some(time) = absences.until(name).filter(|time| *time > start) {
             return Ok(Some(time));
         }
         match send.await {
             Err(Error::Backend { source, .. }) if !is_refusal(&source) => {
-                Ok(Some(absences.note(name, start, clock.now(), &source)))
+                Ok(Some(absences.note(name, start, now(), &source)))
             }
             sent => {
                 absences.end(name);

@@ -126,8 +126,7 @@ impl Supervisor {
 
         tokio::join!(self.wind_down(runners), async { _ = timeout(LAST_WRITES * 2, senders.join_all()).await });
         drop(loops);
-        let (closed, withdrawn) =
-            (feeds.iter().map(|feed| feed.receiver.close()), self.steward.iter().map(Steward::withdraw));
+        let (closed, withdrawn) = (feeds.iter().map(|feed| feed.close()), self.steward.iter().map(Steward::withdraw));
         _ = timeout(LAST_WRITES, join(join_all(closed), join_all(withdrawn))).await;
         reason
     }
@@ -176,7 +175,15 @@ impl Supervisor {
             let (engine, board, poll) = (Arc::clone(&self.engine), Arc::clone(&self.board), self.options.poll);
             let receiver = self.transports[lane].receiver();
             let orders = self.steward.as_ref().map(|steward| steward.orders.subscribe());
-            let feed = Arc::new(Feed { engine, source: Arc::clone(source), receiver, board, lane, orders });
+            let feed = Arc::new(Feed {
+                engine,
+                source: Arc::clone(source),
+                receiver,
+                board,
+                lane,
+                orders,
+                telling: Default::default(),
+            });
             loops.spawn(Arc::clone(&feed).settle().map(Ok));
             if let Some(lease) = source.endpoint.capabilities.lease {
                 let feed = Arc::clone(&feed);

@@ -118,6 +118,22 @@ async fn fail_once(_: &FailsOnce, envelope: &Envelope, ledger: Inject<Ledger>) -
     if envelope.retry_count() == 0 { Err("not yet".into()) } else { Ok(()) }
 }
 
+#[tokio::test]
+async fn a_limit_cannot_be_checked_while_a_transaction_locks_the_store() {
+    let overrides = "buses: { main: { middleware: [transaction] } }, routing: { AskForLock: async, Locked: async }";
+    let app = App::with(Backend::sqlite(), overrides);
+    app.write(".env", format!("DATABASE_URL={}", app.backend.url()));
+    let messenger = app.messenger().await;
+    messenger.bus().dispatch(AskForLock(1)).await.unwrap();
+
+    drain(&messenger).await;
+
+    assert_has!(
+        app.ledger.envelopes("parked")[0].last::<ErrorDetailsStamp>().unwrap().message,
+        "set `store` to another database"
+    );
+}
+
 async fn requests_from_handlers_respect_a_lock(backend: Backend) {
     let app = App::with(backend, "routing: { AskForLock: async, Locked: async }");
     let messenger = app.messenger().await;

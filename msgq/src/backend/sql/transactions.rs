@@ -116,6 +116,10 @@ impl TransactionSource for Transactions {
         SqlQueue::of(transport).is_some_and(|queue| Arc::ptr_eq(&queue.table.database, &self.table.database))
     }
 
+    fn locks_out(&self, transport: &dyn Transport) -> bool {
+        self.table.dialect().traits().has_one_writer && self.reaches(transport)
+    }
+
     fn home(&self) -> Arc<dyn Transport> {
         Arc::new(SqlQueue::new(&self.table, "default", QueueOptions::default()))
     }
