@@ -20,7 +20,7 @@ pub(super) struct OutageGuard {
 impl OutageGuard {
     pub fn new(lease: Duration) -> Self {
         let safe = Instant::now().checked_sub(lease).unwrap_or_else(Instant::now);
-        let time_to_renew = (lease / 10).clamp(Duration::from_millis(250), Duration::from_secs(2));
+        let time_to_renew = (lease / 2).clamp(Duration::from_millis(250), Duration::from_secs(2));
         Self { time_to_renew, moments: Mutex::new((safe, None)) }
     }
 

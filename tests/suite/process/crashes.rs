@@ -88,7 +88,7 @@ async fn a_dead_workers_messages_come_back_without_spending_a_retry(backend: Bac
 
 async fn a_suspect_does_not_idle_a_worker_behind_a_long_handler(backend: Backend) {
     let app = App::with_short_lease(backend);
-    let bus = app.dispatch([Job::doing(0, Act::Sleep(500))]).await.bus();
+    let bus = app.dispatch([Job::doing(0, Act::Sleep(2000))]).await.bus();
     for starts in 1..=2 {
         let worker = app.spawn("consume async");
         app.ledger.has(starts, "start").await;

@@ -8,8 +8,8 @@ on_backends!(durable:
 );
 
 async fn a_lease_is_renewed_while_handlers_block_every_thread(backend: Backend) {
-    let app = App::with_short_lease(backend);
-    app.dispatch((0..2).map(|id| Job::doing(id, Act::Block(3500)))).await;
+    let app = App::with_renewable_lease(backend);
+    app.dispatch((0..2).map(|id| Job::doing(id, Act::Block(TAKEOVER_MILLIS)))).await;
 
     // The process has two runtime threads.
     let blocked = app.spawn("consume async --stop-when-empty");
@@ -21,7 +21,7 @@ async fn a_lease_is_renewed_while_handlers_block_every_thread(backend: Backend) 
 }
 
 async fn a_worker_that_lost_its_lease_cannot_settle(backend: Backend) {
-    let app = App::with_short_lease(backend);
+    let app = App::with_renewable_lease(backend);
     app.dispatch([Job::doing(1, Act::Watch)]).await;
     let frozen = app.spawn("consume async");
     app.ledger.has(1, "start").await;

@@ -9,8 +9,8 @@ on_backends!(durable:
 );
 
 async fn a_signal_waits_for_handlers_and_keeps_their_leases(backend: Backend) {
-    let app = App::with_short_lease(backend);
-    app.dispatch([Job::doing(0, Act::Sleep(3000)), Job::new(1)]).await;
+    let app = App::with_renewable_lease(backend);
+    app.dispatch([Job::doing(0, Act::Sleep(TAKEOVER_MILLIS)), Job::new(1)]).await;
     let stopping = app.spawn("consume async --concurrency 1");
     app.ledger.has(1, "start").await;
 

@@ -11,7 +11,10 @@ async fn connect(app: &App) -> SqliteConnection {
 
 #[tokio::test]
 async fn a_write_lock_held_for_two_leases_fails_no_caller_and_repeats_nothing() {
-    let app = App::with_short_lease(Backend::sqlite());
+    // A call waits about as long as its transport's lease, so the callers get the usual one.
+    let backend = Backend::sqlite();
+    let patient = format!("transports: {{ patient: '{}' }}", backend.dsn("async"));
+    let app = App::with(backend.with_lease(RENEWABLE_LEASE), &patient);
     app.dispatch((0..8).map(|id| Job::doing(id, Act::Wait))).await;
     let workers: Vec<_> = (0..4).map(|_| app.spawn("consume async")).collect();
     app.ledger.has(8, "start").await;
@@ -19,9 +22,9 @@ async fn a_write_lock_held_for_two_leases_fails_no_caller_and_repeats_nothing() 
     let lock = app.backend.lock().await;
     let lines =
         |producer: u64| (0..500).map(|id| format!("{{\"id\":{}}}\n", 8 + producer * 500 + id)).collect::<String>();
-    let producers = join_all((0..4).map(|producer| app.run_with_input("dispatch Job", lines(producer))));
+    let producers = join_all((0..4).map(|producer| app.run_with_input("dispatch Job --via patient", lines(producer))));
     let (producers, ()) = tokio::join!(producers, async {
-        tokio::time::sleep(millis(2000)).await;
+        tokio::time::sleep(seconds(2 * RENEWABLE_LEASE)).await;
         lock.close().await.unwrap();
     });
     app.ledger.has(2000, "done").await;

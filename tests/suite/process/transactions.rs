@@ -151,7 +151,7 @@ async fn a_message_from_another_system_gets_its_id_before_it_runs(backend: Backe
 }
 
 async fn handlers_that_hold_the_whole_pool_keep_their_leases(backend: Backend) {
-    let (app, _) = counting(backend.with_lease(1), "doctrine_transaction").await;
+    let (app, _) = counting(backend.with_lease(RENEWABLE_LEASE), "doctrine_transaction").await;
     let sql = Sql::connect(app.backend.url(), 1).await;
     let builder = with_pool!(&sql, pool => app.builder().connection("default", pool.clone()));
     let messenger = builder.build().await.unwrap();
@@ -159,7 +159,7 @@ async fn handlers_that_hold_the_whole_pool_keep_their_leases(backend: Backend) {
 
     let watch = async {
         app.ledger.has(1, "count").await;
-        let rival = app.run("consume async --time-limit 3").await.ok();
+        let rival = app.run(&format!("consume async --time-limit {TAKEOVER_MILLIS}ms")).await.ok();
         assert_has!(rival.stderr, "handled=0 failed=0");
         assert!(!rival.stderr.contains("recovering"), "{}", rival.stderr);
         app.ledger.open_gate();

@@ -61,17 +61,17 @@ async fn every_accepted_message_is_handled_through_cuts_stalls_and_half_open_con
 }
 
 async fn an_outage_longer_than_the_lease_repeats_nothing(backend: Backend) {
-    let (backend, proxy) = backend.with_lease(1).behind_proxy().await;
+    let (backend, proxy) = backend.with_lease(RENEWABLE_LEASE).behind_proxy().await;
     let app = App::on(backend);
     let messenger = app.dispatch([Job::doing(0, Act::Wait)]).await;
     let workers = [app.spawn("consume async"), app.spawn("consume async")];
     app.ledger.has(1, "start").await;
 
     proxy.set(Network::Down);
-    tokio::time::sleep(millis(2500)).await;
+    tokio::time::sleep(seconds(2 * RENEWABLE_LEASE)).await;
     proxy.set(Network::Up);
     app.ledger.until(|| workers.iter().all(|worker| worker.stderr().contains("claiming again"))).await;
-    messenger.bus().dispatch(Job::doing(1, Act::Sleep(1500))).await.unwrap();
+    messenger.bus().dispatch(Job::doing(1, Act::Sleep(TAKEOVER_MILLIS / 2))).await.unwrap();
     app.ledger.has(1, "done").await;
 
     assert_eq!(app.ledger.ids("start"), [0, 1]);

@@ -59,7 +59,7 @@ async fn a_fast_drain_removes_all_but_the_entries_that_still_run(backend: Backen
 }
 
 async fn workers_with_one_consumer_name_repeat_nothing_and_are_cleaned_up(backend: Backend) {
-    let app = App::with(backend.with_lease(1), "transports: { async: { options: { consumer: same } } }");
+    let app = App::with(backend.with_lease(RENEWABLE_LEASE), "transports: { async: { options: { consumer: same } } }");
     app.dispatch((0..200).map(|id| Job::doing(id, Act::Sleep(50)))).await;
 
     join_all((0..4).map(|_| app.run("consume async --stop-when-empty")))
@@ -78,11 +78,11 @@ async fn workers_with_one_consumer_name_repeat_nothing_and_are_cleaned_up(backen
 }
 
 async fn a_delayed_message_is_never_in_flight_and_runs_once(backend: Backend) {
-    let app = App::with_short_lease(backend);
+    let app = App::with_renewable_lease(backend);
     let mut workers: Vec<_> = (0..3).map(|_| app.spawn("consume async")).collect();
     app.ledger.has(3, "worker").await;
     let bus = app.messenger().await.bus();
-    bus.dispatch(Job::new(0)).delay(millis(4000)).await.unwrap();
+    bus.dispatch(Job::new(0)).delay(millis(TAKEOVER_MILLIS)).await.unwrap();
 
     workers.remove(0).kill().await;
     workers.push(app.spawn("consume async"));

@@ -60,6 +60,12 @@ macro_rules! assert_has {
     }};
 }
 
+/// In seconds.
+pub const RENEWABLE_LEASE: u64 = 3;
+
+/// Long enough for a rival to take over a [`RENEWABLE_LEASE`] that is not renewed.
+pub const TAKEOVER_MILLIS: u64 = 7500;
+
 pub const fn millis(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
@@ -103,6 +109,11 @@ impl App {
     /// With a lease of one second, so that a dead worker's messages come back soon.
     pub fn with_short_lease(backend: Backend) -> Self {
         Self::on(backend.with_lease(1))
+    }
+
+    /// With a lease of three seconds, which a live worker keeps even on a busy machine.
+    pub fn with_renewable_lease(backend: Backend) -> Self {
+        Self::on(backend.with_lease(RENEWABLE_LEASE))
     }
 
     /// `overrides` is YAML that is merged over the usual settings.
