@@ -52,9 +52,12 @@ impl Node {
             .unwrap();
         let server = node.command("rabbitmq-server").process_group(0).spawn().unwrap();
         node.server = Some(server);
-        while Connection::connect(&node.url(), Default::default()).await.is_err() {
+        // lapin can leave a refused connection pending for ever.
+        let url = node.url();
+        let connect = || tokio::time::timeout(super::seconds(5), Connection::connect(&url, Default::default()));
+        while !matches!(connect().await, Ok(Ok(_))) {
             assert!(node.server.as_mut().unwrap().try_wait().unwrap().is_none(), "the node did not start");
-            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+            tokio::time::sleep(super::millis(200)).await;
         }
         node
     }
