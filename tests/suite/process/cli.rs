@@ -7,6 +7,7 @@ on_backends!(durable:
     failed_messages_can_be_filtered_retried_and_removed,
     thousands_of_failures_are_retried_in_their_order,
     listings_at_the_same_time_each_see_every_failure,
+    scattered_failures_stay_removed,
     retries_at_the_same_time_send_each_message_once,
     without_auto_setup_no_table_is_created_until_asked,
 );
@@ -240,4 +241,16 @@ async fn a_dispatch_to_memory_is_warned_of() {
 
     assert_has!(stderr(Backend::memory()).await, "`async` is in memory");
     assert_eq!(stderr(Backend::sqlite()).await, "");
+}
+
+async fn scattered_failures_stay_removed(backend: Backend) {
+    let app = App::on(backend);
+    let job = |id: u64| Job { text: [" even", " odd"][id as usize % 2].into(), ..Job::doing(id, Act::Refuse) };
+    drain(&app.dispatch((0..250).map(job)).await).await;
+
+    assert_eq!(app.json("failed:remove --error odd --force").await, json!({ "removed": 125 }));
+
+    for _ in 0..3 {
+        assert_eq!(app.failed().await.len(), 125);
+    }
 }

@@ -10,6 +10,9 @@ use super::{AmqpTransport, topology};
 use crate::transport::{Action, BackendResult, Browser, Delivery, Limit, Settled, Settlement};
 
 const PAGE: Limit = Limit { count: 256, bytes: 4 << 20 };
+/// Past 32 answers that a quorum queue has yet to apply, a channel holds the rest back, and drops them if it closes.
+/// Each message taken by `get` counts as one, even in a shared frame. So a walk ends with no more than a few under way.
+const FEW: usize = 8;
 
 pub(super) struct AmqpBrowser {
     transport: AmqpTransport,
@@ -17,11 +20,12 @@ pub(super) struct AmqpBrowser {
     walk: Option<(Session, Vec<(String, u32)>)>,
     /// On the walk's channel, so that it ends only once the messages are back.
     turn: Option<Turn>,
+    settled: usize,
 }
 
 impl AmqpBrowser {
     pub fn new(transport: AmqpTransport) -> Self {
-        Self { transport, walk: None, turn: None }
+        Self { transport, walk: None, turn: None, settled: 0 }
     }
 
     async fn begin(
@@ -57,20 +61,16 @@ impl Browser for AmqpBrowser {
         let (mut page, mut bytes) = (Vec::new(), 0);
         for (queue, left) in queues {
             while *left > 0 && page.len() < PAGE.count && bytes < PAGE.bytes {
-                let Some(delivery) = session.get(queue).await? else { break };
-                // Listing must not bring a message near any delivery limit.
-                let is_worn = returns(&delivery) > 0;
-                (*left, bytes) = (*left - 1, bytes + delivery.data.len());
-                page.push(session.hold(queue, delivery, |listed| Held {
-                    copy: is_worn.then(|| copy_of(listed)),
-                    ..Held::default()
-                }));
+                let Some(listed) = list_one(session, queue).await? else { break };
+                (*left, bytes) = (*left - 1, bytes + listed.encoded.body.len());
+                page.push(listed);
             }
         }
         Ok(page)
     }
 
     async fn settle(&mut self, settlements: &[Settlement]) -> Vec<BackendResult<Settled>> {
+        self.settled += settlements.len();
         match &self.walk {
             Some((session, _)) => session.settle(settlements, u64::MAX, 0).await,
             None => vec![Ok(Settled::Lost); settlements.len()],
@@ -78,14 +78,30 @@ impl Browser for AmqpBrowser {
     }
 
     async fn close(&mut self) {
-        if let Some((session, _)) = self.walk.take() {
-            let worn: Vec<_> = session
-                .with_copies()
-                .into_iter()
-                .map(|receipt| Settlement { receipt, action: Action::Release })
-                .collect();
-            session.settle(&worn, 0, 0).await;
-            session.close().await;
+        let Some((session, queues)) = self.walk.take() else { return };
+        if self.settled > FEW {
+            // A `get` returns only once the queue has applied the answers before it.
+            for (queue, _) in &queues {
+                _ = list_one(&session, queue).await;
+            }
         }
+        let release = |receipt| Settlement { receipt, action: Action::Release };
+        let worn = Vec::from_iter(session.with_copies().into_iter().map(release));
+        // So does the confirmation of a copy. Two small parts at the end let the broker catch up.
+        let (most, last) = worn.split_at(worn.len().saturating_sub(2 * FEW));
+        for part in std::iter::once(most).chain(last.chunks(FEW)) {
+            session.settle(part, u64::MAX, 0).await;
+            for (queue, _) in &queues {
+                _ = topology::count(&session.channel, queue).await;
+            }
+        }
+        session.close().await;
     }
+}
+
+async fn list_one(session: &Session, queue: &str) -> BackendResult<Option<Delivery>> {
+    let Some(delivery) = session.get(queue).await? else { return Ok(None) };
+    // Listing must not bring a message near any delivery limit.
+    let is_worn = returns(&delivery) > 0;
+    Ok(Some(session.hold(queue, delivery, |listed| Held { copy: is_worn.then(|| copy_of(listed)), ..Held::default() })))
 }
