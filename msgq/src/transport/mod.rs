@@ -247,6 +247,13 @@ pub struct Delivery {
     pub lapsed: Option<Company>,
 }
 
+impl Delivery {
+    /// The same message, to be stored anew.
+    pub(crate) fn into_outgoing(self, due: Due) -> Outgoing {
+        Outgoing { encoded: self.encoded, due, priority: self.priority }
+    }
+}
+
 /// Whether a worker holds other messages beside a claim. Only a lapse while alone counts against a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Company {

@@ -7,6 +7,7 @@ on_backends!(all:
     time_and_memory_limits_let_running_handlers_finish,
     shutdown_gives_back_without_spending_a_retry,
     dropping_a_worker_gives_back_its_messages,
+    what_ends_during_the_shutdown_does_not_run_again,
 );
 
 async fn limits_stop_a_worker_at_the_count(backend: Backend) {
@@ -79,4 +80,20 @@ async fn dropping_a_worker_gives_back_its_messages(backend: Backend) {
 
     messenger.worker(["async"]).grace(millis(0)).run_until(app.ledger.has(2, "start")).await.unwrap();
     assert_eq!(app.ledger.ids("start"), [0, 0]);
+}
+
+async fn what_ends_during_the_shutdown_does_not_run_again(backend: Backend) {
+    const COUNT: u64 = 4000;
+    let app = App::on(backend);
+    // While the first one runs, no acknowledgement can stand for earlier messages too.
+    let messenger =
+        app.dispatch((0..COUNT).map(|id| Job::doing(id, if id == 0 { Act::Watch } else { Act::Succeed }))).await;
+
+    messenger.worker(["async"]).run_until(app.ledger.has(2000, "done")).await.unwrap();
+
+    // A broker takes back what was left unacknowledged before it stores a later message.
+    messenger.bus().dispatch(Job::new(COUNT)).await.unwrap();
+    let all_started = app.ledger.has(COUNT as usize + 1, "start");
+    messenger.worker(["async"]).run_until(all_started).await.unwrap();
+    assert_eq!((app.ledger.sorted("start"), app.counts("async").await[0]), (range(COUNT + 1), 0));
 }

@@ -3,16 +3,14 @@
 //! Until the walk ends, no one else sees the messages that it has listed. So walks take turns.
 
 use async_trait::async_trait;
+use lapin::message::Delivery as AmqpDelivery;
 
-use super::session::{Held, Session, copy_of, returns};
+use super::session::{FEW, Held, Session, copy_of, returns};
 use super::turn::Turn;
 use super::{AmqpTransport, topology};
 use crate::transport::{Action, BackendResult, Browser, Delivery, Limit, Settled, Settlement};
 
 const PAGE: Limit = Limit { count: 256, bytes: 4 << 20 };
-/// Past 32 answers that a quorum queue has yet to apply, a channel holds the rest back, and drops them if it closes.
-/// Each message taken by `get` counts as one, even in a shared frame. So a walk ends with no more than a few under way.
-const FEW: usize = 8;
 
 pub(super) struct AmqpBrowser {
     transport: AmqpTransport,
@@ -20,12 +18,11 @@ pub(super) struct AmqpBrowser {
     walk: Option<(Session, Vec<(String, u32)>)>,
     /// On the walk's channel, so that it ends only once the messages are back.
     turn: Option<Turn>,
-    settled: usize,
 }
 
 impl AmqpBrowser {
     pub fn new(transport: AmqpTransport) -> Self {
-        Self { transport, walk: None, turn: None, settled: 0 }
+        Self { transport, walk: None, turn: None }
     }
 
     async fn begin(
@@ -61,7 +58,8 @@ impl Browser for AmqpBrowser {
         let (mut page, mut bytes) = (Vec::new(), 0);
         for (queue, left) in queues {
             while *left > 0 && page.len() < PAGE.count && bytes < PAGE.bytes {
-                let Some(listed) = list_one(session, queue).await? else { break };
+                let Some(delivery) = session.get(queue).await? else { break };
+                let listed = list(session, queue, delivery);
                 (*left, bytes) = (*left - 1, bytes + listed.encoded.body.len());
                 page.push(listed);
             }
@@ -70,7 +68,6 @@ impl Browser for AmqpBrowser {
     }
 
     async fn settle(&mut self, settlements: &[Settlement]) -> Vec<BackendResult<Settled>> {
-        self.settled += settlements.len();
         match &self.walk {
             Some((session, _)) => session.settle(settlements, u64::MAX, 0).await,
             None => vec![Ok(Settled::Lost); settlements.len()],
@@ -78,20 +75,15 @@ impl Browser for AmqpBrowser {
     }
 
     async fn close(&mut self) {
-        let Some((session, queues)) = self.walk.take() else { return };
-        if self.settled > FEW {
-            // A `get` returns only once the queue has applied the answers before it.
-            for (queue, _) in &queues {
-                _ = list_one(&session, queue).await;
-            }
-        }
+        let (Some((session, _)), queues) = (self.walk.take(), &*self.transport.queues) else { return };
+        session.catch_up(queues, |queue, delivery| _ = list(&session, queue, delivery)).await;
         let release = |receipt| Settlement { receipt, action: Action::Release };
         let worn = Vec::from_iter(session.with_copies().into_iter().map(release));
-        // So does the confirmation of a copy. Two small parts at the end let the broker catch up.
+        // The confirmation of a copy waits for earlier answers too. Two small parts at the end let the broker catch up.
         let (most, last) = worn.split_at(worn.len().saturating_sub(2 * FEW));
-        for part in std::iter::once(most).chain(last.chunks(FEW)) {
+        for part in std::iter::once(most).chain(last.chunks(FEW)).filter(|part| !part.is_empty()) {
             session.settle(part, u64::MAX, 0).await;
-            for (queue, _) in &queues {
+            for queue in queues {
                 _ = topology::count(&session.channel, queue).await;
             }
         }
@@ -99,9 +91,8 @@ impl Browser for AmqpBrowser {
     }
 }
 
-async fn list_one(session: &Session, queue: &str) -> BackendResult<Option<Delivery>> {
-    let Some(delivery) = session.get(queue).await? else { return Ok(None) };
+fn list(session: &Session, queue: &str, delivery: AmqpDelivery) -> Delivery {
     // Listing must not bring a message near any delivery limit.
     let is_worn = returns(&delivery) > 0;
-    Ok(Some(session.hold(queue, delivery, |listed| Held { copy: is_worn.then(|| copy_of(listed)), ..Held::default() })))
+    session.hold(queue, delivery, |listed| Held { copy: is_worn.then(|| copy_of(listed)), ..Held::default() })
 }

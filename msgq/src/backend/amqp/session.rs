@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures_util::future::try_join_all;
 use lapin::Channel;
@@ -19,6 +20,9 @@ use crate::transport::{Action, BackendResult, Delivery, Due, Outgoing, Receipt, 
 /// From this many deliveries on, a message is published anew, which resets the count. So no delivery
 /// limit is reached, even on a queue that someone else declared.
 const WORN_AT: u32 = 5;
+/// Past 32 answers that a quorum queue has yet to apply, a channel holds the rest back, and drops them if it closes.
+/// Each message taken by `get` counts as one, even in a shared frame. So a session ends with no more than a few under way.
+pub(super) const FEW: usize = 8;
 
 pub(super) struct Session {
     pub channel: Channel,
@@ -32,6 +36,8 @@ pub(super) struct Session {
     unsettled: Mutex<BTreeMap<u64, Held>>,
     /// Tags whose acknowledgements wait to share a frame.
     gathered: Mutex<Vec<u64>>,
+    /// How many answers the queues may have yet to apply.
+    under_way: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -68,6 +74,7 @@ impl Session {
             answering: Default::default(),
             unsettled: Mutex::default(),
             gathered: Mutex::default(),
+            under_way: AtomicUsize::new(0),
         }
     }
 
@@ -203,6 +210,7 @@ impl Session {
             .take_while(|(oldest, tag)| oldest == tag && **tag < known_up_to)
             .count();
         let (run, single) = acks.split_at(run);
+        self.under_way.fetch_add(acks.len() + releases.len(), Ordering::Relaxed);
 
         let ack = |tag: &u64, multiple| self.channel.basic_ack(*tag, BasicAckOptions { multiple });
         try_join_all(run.last().map(|tag| ack(tag, true)).into_iter().chain(single.iter().map(|tag| ack(tag, false))))
@@ -212,6 +220,23 @@ impl Session {
         let mut unsettled = self.unsettled.lock();
         acks.iter().chain(&releases).for_each(|tag| _ = unsettled.remove(tag));
         Ok(())
+    }
+
+    /// Notes that every queue has replied to a call that came after the answers so far.
+    pub fn note_applied(&self) {
+        self.under_way.store(0, Ordering::Relaxed);
+    }
+
+    /// Makes it safe to close, with a `get` from each queue, which waits for the answers before it.
+    /// `take` is handed the messages that this brings.
+    pub async fn catch_up(&self, queues: &[String], mut take: impl FnMut(&str, AmqpDelivery)) {
+        if self.under_way.load(Ordering::Relaxed) > FEW {
+            for queue in queues {
+                if let Ok(Some(delivery)) = self.get(queue).await {
+                    take(queue, delivery);
+                }
+            }
+        }
     }
 
     /// Returns once the broker has seen every answer, and has taken back the rest.
@@ -230,5 +255,5 @@ fn leaves_nothing_queued(action: &Action) -> bool {
 }
 
 pub(super) fn copy_of(delivery: &Delivery) -> Box<Outgoing> {
-    Box::new(Outgoing { encoded: delivery.encoded.clone(), due: Due::NOW, priority: delivery.priority })
+    Box::new(delivery.clone().into_outgoing(Due::NOW))
 }

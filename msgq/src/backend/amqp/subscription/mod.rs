@@ -163,6 +163,9 @@ impl Subscription {
     pub async fn close(&self) {
         let _control = self.control.lock().await;
         self.give_back(&[]).await;
+        let take = |queue: &str, delivery| self.reserve(&mut self.state.lock(), queue, delivery, Arc::default());
+        self.session.catch_up(&self.queues, take).await;
+        self.give_back(&[]).await;
         self.session.close().await;
     }
 
@@ -182,10 +185,15 @@ impl Subscription {
                 };
                 let credit = Arc::clone(&state.consumers[index].1);
                 state.was_full |= state.is_spent(&credit);
-                let delivery = self.admit(state, &self.queues[index], delivery, Some(credit));
-                state.pushed.push_back((delivery, Instant::now()));
+                self.reserve(state, &self.queues[index], delivery, credit);
             }
         }
+    }
+
+    /// Keeps a message until it is claimed or given back.
+    fn reserve(&self, state: &mut State, queue: &str, delivery: AmqpDelivery, credit: Arc<()>) {
+        let delivery = self.admit(state, queue, delivery, Some(credit));
+        state.pushed.push_back((delivery, Instant::now()));
     }
 
     /// With no `credit`, the message is from a cell, and a release must not return it there.
@@ -244,8 +252,11 @@ impl Subscription {
             }
         }
         let tags: Vec<_> = self.state.lock().consumers.iter().map(|(consumer, _)| consumer.tag()).collect();
-        for tag in tags {
-            self.session.channel.basic_cancel(tag, BasicCancelOptions::default()).await.map_err(failure)?;
+        for tag in &tags {
+            self.session.channel.basic_cancel(tag.clone(), BasicCancelOptions::default()).await.map_err(failure)?;
+        }
+        if !tags.is_empty() {
+            self.session.note_applied();
         }
         self.collect(|state| (state.consumers, state.is_cancelled) = (Vec::new(), false));
         Ok(())
