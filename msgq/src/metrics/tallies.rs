@@ -79,7 +79,7 @@ impl Observer for Tallies {
             .iter_mut()
             .zip([is_handled, has_failed, will_retry])
             .for_each(|(count, applies)| *count += u64::from(applies));
-        tally.note(0, took);
+        took.inspect(|time| tally.note(0, *time));
         waited.inspect(|time| tally.note(1, *time));
     }
 }

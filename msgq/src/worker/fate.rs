@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Source;
 use crate::flow::unique::Key;
-use crate::message::Result;
-use crate::transport::{Action, Endpoint, Order, Outgoing, Replacement};
+use crate::message::{Due, Result};
+use crate::transport::{Action, Delivery, Endpoint, Order, Outgoing, Replacement};
 
 pub(crate) enum Fate {
     Ack,
@@ -31,6 +32,11 @@ pub(crate) enum Prior {
 }
 
 impl Fate {
+    /// Returns a message to the transport that it came from.
+    pub(super) fn put_back(source: &Source, delivery: Delivery, due: Due) -> Self {
+        Self::Move(Arc::clone(&source.endpoint), delivery.into_outgoing(due))
+    }
+
     /// Does what must come first, and returns the action that is left for `source`.
     pub async fn carry_out(mut self, source: &Endpoint) -> Result<Action> {
         loop {

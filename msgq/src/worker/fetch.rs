@@ -114,6 +114,7 @@ impl Feed {
             if poison::is_poison(&delivery) {
                 let (fate, event) = poison::park(&self.engine, &self.source, delivery);
                 arrival.removed.push((receipt, fate));
+                arrival.parked += 1;
                 parked.push(event);
             } else if let Some(delay) = postponement.filter(|_| is_suspect) {
                 arrival.removed.push((receipt, poison::requeue(&self.source, delivery, Some(delay))));

@@ -8,14 +8,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::Source;
 
-/// One attempt that has ended.
+/// One attempt that has ended, or a message that is parked without one.
 pub(crate) struct Observation<'a> {
     pub source: &'a Source,
     /// The name of its type, unless it could not be read.
     pub message: Option<&'static str>,
     /// From its due time to its start, where the backend tells.
     pub waited: Option<Duration>,
-    pub took: Duration,
+    pub took: Option<Duration>,
     pub is_handled: bool,
     pub has_failed: bool,
     pub will_retry: bool,
@@ -33,6 +33,21 @@ pub(crate) struct Observers {
 }
 
 impl Observers {
+    pub(super) fn note_abandoned(&self, source: &Source) {
+        if let Some(observer) = self.observer.get() {
+            let (message, waited, took) = (None, None, None);
+            observer.observe(Observation {
+                source,
+                message,
+                waited,
+                took,
+                is_handled: false,
+                has_failed: true,
+                will_retry: false,
+            });
+        }
+    }
+
     pub(super) fn add_worker(&self, sources: Vec<Arc<Source>>, stopping: CancellationToken) {
         let mut workers = self.workers.lock();
         workers.retain(|(_, stopping)| !stopping.is_cancelled());

@@ -3,7 +3,6 @@
 //! A first lapsed lease costs nothing. After a second the message is a suspect and runs alone. Two
 //! lapses while alone park it, on its fifth delivery.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Engine, Fate, Record, Source};
@@ -11,7 +10,7 @@ use crate::message::Due;
 use crate::message::event::MessageFailed;
 use crate::serializer::Headers;
 use crate::serializer::headers::{LAPSES, SUSPECT_AT, lapses};
-use crate::transport::{Company, Delivery, Outgoing};
+use crate::transport::{Company, Delivery};
 
 const PARK_AT: u32 = 4;
 
@@ -41,7 +40,7 @@ pub(super) fn requeue(source: &Source, mut delivery: Delivery, delay: Option<Dur
     let lapses = lapses_now(&delivery).to_string();
     delivery.encoded.headers.insert(LAPSES.into(), lapses);
     let due = delay.map(Due::After).or(delivery.due_at.map(Due::At)).unwrap_or(Due::NOW);
-    Fate::Move(Arc::clone(&source.endpoint), Outgoing { encoded: delivery.encoded, due, priority: delivery.priority })
+    Fate::put_back(source, delivery, due)
 }
 
 pub(super) fn park(engine: &Engine, source: &Source, delivery: Delivery) -> (Fate, MessageFailed) {

@@ -68,8 +68,7 @@ impl<'a> Record<'a> {
     /// Returns the message to its transport as it came.
     pub fn put_back(self, source: &Source, due: Due) -> Fate {
         let (key, delay) = (self.key(source), self.engine.core.clock.wait_for(due));
-        let Delivery { encoded, priority, .. } = self.delivery;
-        Fate::Move(Arc::clone(&source.endpoint), Outgoing { encoded, due, priority }).after(key, Some(delay))
+        Fate::put_back(source, self.delivery, due).after(key, Some(delay))
     }
 
     /// The fate of a message that is handled.
@@ -90,6 +89,7 @@ impl<'a> Record<'a> {
     pub fn abandon(mut self, source: &Source, origin: &str, error: String, attempts: u32) -> (Fate, MessageFailed) {
         self.note_error(&error);
         tracing::error!(id = %self.envelope.id(), transport = source.name(), error, "parked a message");
+        self.engine.observers.note_abandoned(source);
         let (envelope, transport) = (self.envelope.clone(), Arc::clone(&source.endpoint.name));
         (self.park_for(source, origin, attempts), MessageFailed { envelope, transport, error, will_retry: false })
     }
@@ -147,16 +147,16 @@ impl<'a> Record<'a> {
         Ok(self.put_back(source, Due::After(delay)))
     }
 
-    fn rewritten(self, due: Due) -> Outgoing {
-        let Delivery { mut encoded, priority, .. } = self.delivery;
+    fn rewritten(mut self, due: Due) -> Outgoing {
+        let encoded = &mut self.delivery.encoded;
         encoded.headers.remove(UNKNOWN_SINCE);
         encoded.headers.remove(headers::TURN);
         poison::clear(&mut encoded.headers);
         if let Err(error) = StampCodec::write(&self.envelope, &mut encoded.headers) {
             tracing::warn!(id = %self.envelope.id(), %error, "only msgq's own stamps of this attempt are kept");
-            write_essentials(self.engine, &self.envelope, &mut encoded);
+            write_essentials(self.engine, &self.envelope, encoded);
         }
-        Outgoing { encoded, due, priority }
+        self.delivery.into_outgoing(due)
     }
 }
 

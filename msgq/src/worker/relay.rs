@@ -94,21 +94,21 @@ impl Relay {
     }
 
     async fn fate(&self, mut delivery: Delivery) -> Result<Fate> {
-        let mut message = Outgoing { encoded: delivery.encoded.clone(), due: Due::NOW, priority: delivery.priority };
+        let mut message = delivery.clone().into_outgoing(Due::NOW);
         let target = message.encoded.headers.remove(headers::RELAY_TO);
         let refusals = message.encoded.headers.remove(REFUSALS).and_then(|count| count.parse().ok()).unwrap_or(0) + 1;
         let error = match target.as_deref().and_then(|name| self.engine.source(name)) {
             None => "the transport that it waited for is not declared".to_owned(),
             Some(target) => match self.send(target, message, delivery.due_at).await {
                 Ok(None) => return Ok(Fate::Ack),
-                Ok(Some(time)) => return Ok(self.put_back(delivery, Due::At(time))),
+                Ok(Some(time)) => return Ok(Fate::put_back(&self.outbox, delivery, Due::At(time))),
                 Err(Error::Backend { source, .. }) if is_refusal(&source) => source.to_string(),
                 Err(outage) => return Err(outage),
             },
         };
         if refusals < MAX_REFUSALS {
             delivery.encoded.headers.insert(REFUSALS.into(), refusals.to_string());
-            return Ok(self.put_back(delivery, Due::After(Duration::from_secs(refusals.into()))));
+            return Ok(Fate::put_back(&self.outbox, delivery, Due::After(Duration::from_secs(refusals.into()))));
         }
         delivery.encoded.headers.retain(|name, _| name != REFUSALS && name != headers::RELAY_TO);
         let (origin, error) =
@@ -138,10 +138,6 @@ impl Relay {
                 sent.map(|()| None)
             }
         }
-    }
-
-    fn put_back(&self, Delivery { encoded, priority, .. }: Delivery, due: Due) -> Fate {
-        Fate::Move(Arc::clone(&self.outbox.endpoint), Outgoing { encoded, due, priority })
     }
 }
 

@@ -78,7 +78,7 @@ impl Runner {
                         source,
                         message: outcome.ran,
                         waited: waited.map(|time| time.unwrap_or_default().saturating_sub(took)),
-                        took,
+                        took: Some(took),
                         is_handled: outcome.is_handled(),
                         has_failed,
                         will_retry: has_failed && outcome.again_in.is_some(),

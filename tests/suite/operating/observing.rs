@@ -63,6 +63,29 @@ async fn metrics_count_what_happened_with_bounded_labels() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_message_that_is_parked_without_running_counts_as_a_failure() {
+    let app = App::on(Backend::sqlite());
+    let dispatch_poison = async || {
+        app.dispatch([Job::new(1)]).await;
+        let lapse = "UPDATE msgq_messages SET headers = json_set(headers, '$.msgq-lapses', '4')";
+        app.backend.sql().await.execute(lapse).await;
+    };
+
+    dispatch_poison().await;
+    let limited = app.run("consume async --failure-limit 1 --stop-when-empty").await.ok().stderr;
+    assert_has!(limited, "reached its limit", "failed=1");
+
+    dispatch_poison().await;
+    let (_worker, site) = app.serve("consume async").await;
+    let page = site.showing("/metrics", r#"msgq_queue_messages{transport="async_failed",state="ready"} 2"#).await;
+    assert_has!(
+        page.body,
+        r#"msgq_messages_failed_total{transport="async",type="unknown"} 1"#,
+        r#"msgq_handler_duration_seconds_count{transport="async",type="unknown"} 0"#,
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_worker_whose_threads_are_all_blocked_is_unhealthy() {
     let app = App::on(Backend::sqlite());
     let (_worker, site) = app.serve("consume async").await;

@@ -55,6 +55,8 @@ pub(in crate::worker) struct Arrival {
     pub lapsed: Vec<(Receipt, Fate)>,
     /// Suspects that are parked or put off.
     pub removed: Vec<(Receipt, Fate)>,
+    /// How many of those are parked.
+    pub parked: u64,
     pub has_suspect: bool,
     pub more: bool,
 }
@@ -114,11 +116,16 @@ impl State {
             self.running -= 1;
             lane.prefetch.count(self.active_at - started_at);
         }
-        for totals in [&mut self.totals, &mut lane.totals] {
-            totals.handled += u64::from(outcome.is_handled());
-            totals.failed += u64::from(outcome.has_failed);
-        }
+        let totals = Totals { handled: outcome.is_handled().into(), failed: outcome.has_failed.into() };
         lane.decide(receipt, outcome.fate, outcome.again_in);
+        self.count(index, totals);
+    }
+
+    fn count(&mut self, index: usize, Totals { handled, failed }: Totals) {
+        for totals in [&mut self.totals, &mut self.lanes[index].totals] {
+            totals.handled += handled;
+            totals.failed += failed;
+        }
         if self.totals.failed >= self.failure_limit {
             self.stop();
         }
@@ -224,6 +231,7 @@ impl State {
             lane.hold(receipt, 0, ticket.issued_at);
             lane.decide(receipt, fate, ticket.postponement);
         }
+        self.count(index, Totals { handled: 0, failed: arrival.parked });
     }
 
     pub fn claim_failed(&mut self, index: usize) {
