@@ -15,7 +15,7 @@ use super::broker::{Broker, all_in_order, failure, short, soft_error};
 use super::delay::{self, To};
 use super::topology::{Queue, Topology};
 use super::wire;
-use crate::message::{Clock, Due, MessageId};
+use crate::message::{Clock, MessageId};
 use crate::serializer::headers;
 use crate::transport::{BackendError, BackendErrorKind, BackendResult, Backoff, Outgoing};
 
@@ -28,6 +28,7 @@ pub(super) struct Publisher {
     /// Names the queue that a message came from, so that a retry or replay returns only there.
     pub queue_header: String,
     pub released: super::subscription::Released,
+    /// Outside the lock, so that a failed call can clear it without waiting for a declaration that hangs.
     is_declared: AtomicBool,
     /// A second declaration returns while the first still creates a quorum queue, and consuming then closes the connection.
     declaring: tokio::sync::Mutex<()>,
@@ -52,6 +53,8 @@ struct Publish<'a> {
     key: ShortString,
     id: Option<ShortString>,
     wire: wire::Wire<'a>,
+    /// Of several queues, those that took a refused message would get it again.
+    has_one_queue: bool,
 }
 
 impl Publisher {
@@ -147,26 +150,19 @@ impl Publisher {
     ) -> BackendResult<Vec<BackendResult<()>>> {
         let (mut answers, mut backoff) = (self.try_send(queue, messages).await?, Backoff::default());
         let may_be_starting = || self.quorum_declared_at.lock().is_some_and(|time| time.elapsed() < QUORUM_START);
-        // Of several queues, those that took a refused message would get it again.
-        let has_one_queue = |message: &Outgoing| {
-            let is_direct = queue.is_some() || message.encoded.headers.contains_key(&self.queue_header);
-            is_direct || self.topology.queues.len() <= 1 || message.due != Due::NOW
-        };
         loop {
-            let (refused, again): (Vec<_>, Vec<&Outgoing>) = (answers.iter_mut().zip(messages))
-                .filter(|(answer, message)| matches!(answer, Ok(false)) && has_one_queue(message))
-                .unzip();
+            let (refused, again): (Vec<_>, Vec<&Outgoing>) =
+                (answers.iter_mut().zip(messages)).filter(|(answer, _)| matches!(answer, Ok(false))).unzip();
             if again.is_empty() || !may_be_starting() {
                 break;
             }
             tokio::time::sleep(backoff.next()).await;
             refused.into_iter().zip(self.try_send(queue, &again).await?).for_each(|(old, new)| *old = new);
         }
-        let refused = || BackendError::refused("the broker refused the message; its queue may be full");
-        Ok(answers.into_iter().map(|is_taken| is_taken?.then_some(()).ok_or_else(refused)).collect())
+        Ok(answers.into_iter().map(|is_taken| is_taken?.then_some(()).ok_or_else(not_taken)).collect())
     }
 
-    /// Tells for each message whether its queues took it.
+    /// Tells for each message whether it was taken. One that was not is safe to send again.
     async fn try_send(&self, queue: Option<&str>, messages: &[&Outgoing]) -> BackendResult<Vec<BackendResult<bool>>> {
         let (channel, frame_max) = self.channel().await?;
         self.ensure().await?;
@@ -219,7 +215,8 @@ impl Publisher {
 
         let (mut wire, mut exchange) = (wire::write(message, frame_max, false)?, short(exchange)?);
         let delay = Clock::default().wait_for(message.due);
-        if delay > Duration::ZERO {
+        let has_one_queue = matches!(to, To::Queue(_)) || queues.len() <= 1 || !delay.is_zero();
+        if !delay.is_zero() {
             let level = delay::route(delay, &to, &mut wire.headers)?;
             self.ensure_cascade(level + 1, &to).await?;
             exchange = short(&delay::level_name(&self.topology, Some(level)))?;
@@ -228,7 +225,7 @@ impl Publisher {
             wire.properties = wire.properties.with_message_id(short(&MessageId::generate().to_string())?);
         }
         wire.properties = wire.properties.with_headers(std::mem::take(&mut wire.headers));
-        Ok(Publish { exchange, key: short(key)?, id: wire.properties.message_id().clone(), wire })
+        Ok(Publish { exchange, key: short(key)?, id: wire.properties.message_id().clone(), wire, has_one_queue })
     }
 
     async fn check_priorities(&self) -> BackendResult<()> {
@@ -268,11 +265,15 @@ fn results(prepared: Vec<BackendResult<Publish<'_>>>, answers: Vec<Confirmation>
     let returned = answers.into_iter().filter_map(Confirmation::take_message);
     let returned: HashSet<_> = returned.map(|message| message.delivery.properties.message_id().clone()).collect();
     let result = |publish: BackendResult<Publish<'_>>| {
-        let (Publish { exchange, key, id, .. }, is_taken) = (publish?, acks.next() == Some(true));
+        let (Publish { exchange, key, id, has_one_queue, .. }, is_taken) = (publish?, acks.next() == Some(true));
         if returned.contains(&id) {
             return Err(BackendError::refused(format!("exchange `{exchange}` has no queue bound for the key `{key}`")));
         }
-        Ok(is_taken)
+        if is_taken || has_one_queue { Ok(is_taken) } else { Err(not_taken()) }
     };
     prepared.into_iter().map(result).collect()
+}
+
+fn not_taken() -> BackendError {
+    BackendError::refused("the broker refused the message; its queue may be full")
 }

@@ -135,7 +135,8 @@ fn topology(settings: &mut TransportSettings, default_name: &str) -> Taken<Topol
 }
 
 fn exchange(default_name: &str, mut options: TransportSettings) -> Taken<Exchange> {
-    let kind = options.take_text("type")?.map_or(ExchangeKind::Fanout, ExchangeKind::Custom);
+    let kind =
+        options.take_text("type")?.filter(|kind| kind != "fanout").map_or(ExchangeKind::Fanout, ExchangeKind::Custom);
     let sources = options.take_map("bindings")?.map(|mut bindings| bindings.take_all_maps()).transpose()?;
     let source = |(source, mut options): (String, TransportSettings)| {
         let binding = binding(&mut options)?;

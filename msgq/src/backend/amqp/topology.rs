@@ -105,8 +105,7 @@ impl Exchange {
     }
 
     pub fn is_fanout(&self) -> bool {
-        !self.name.is_empty()
-            && (self.kind == ExchangeKind::Fanout || self.kind == ExchangeKind::Custom("fanout".into()))
+        !self.name.is_empty() && self.kind == ExchangeKind::Fanout
     }
 
     pub async fn declare(&self, broker: &Broker) -> BackendResult<()> {
