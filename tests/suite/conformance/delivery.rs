@@ -134,7 +134,7 @@ async fn an_oversize_message_stops_a_bulk_dispatch_at_its_place(backend: Backend
     drain(&messenger).await;
 
     assert!(matches!(error, msgq::Error::Bulk { index: 700, dispatched: 700, .. }), "{error}");
-    assert_has!(error, "`max_message_size` is 1024");
+    assert_has!(error, "stopped at message 701 with 700 dispatched", "`max_message_size` is 1024");
     assert!(!format!("{error} {error:?}").contains("secret"));
     assert_eq!(app.ledger.ids("done"), range(700));
 }

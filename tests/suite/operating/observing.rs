@@ -119,6 +119,20 @@ async fn logs_tell_of_failures_and_not_of_each_message() {
 }
 
 #[tokio::test]
+async fn text_from_a_message_cannot_forge_a_log_line_or_steer_a_terminal() {
+    const FORGERY: &str = "\n\x1b[31mforged";
+    let app = App::with(Backend::sqlite(), "transports: { async: { unknown_type_grace: 0 } }");
+    let messenger = app.dispatch([Job { text: FORGERY.into(), ..Job::doing(1, Act::Refuse) }]).await;
+    messenger.bus().dispatch(Raw { name: Some(FORGERY), body: b"{}".into() }).via("raw").await.unwrap();
+
+    let log = app.run("consume async --stop-when-empty").await.ok().stderr;
+
+    assert_eq!(log.lines().filter(|line| line.contains("failed for good")).count(), 2, "{log}");
+    assert_has!(log, r"refused\n\u{1b}[31mforged");
+    assert!(!log.contains('\x1b') && log.lines().all(|line| line.starts_with(char::is_numeric)), "{log}");
+}
+
+#[tokio::test]
 async fn the_routing_is_drawn_for_mermaid_and_shells_get_completions() {
     let app = App::on(Backend::memory());
 
