@@ -51,8 +51,7 @@ fn job(id: u64) -> Job {
 }
 
 async fn audit(app: &App, accepted: &[u64]) -> Audit {
-    let id = |failed: &Value| serde_json::from_str::<Job>(failed["body"].as_str().unwrap()).unwrap().id;
-    let (parked, done) = (HashSet::<_>::from_iter(app.failed().await.iter().map(id)), app.ledger.ids("done"));
+    let (parked, done) = (HashSet::<_>::from_iter(app.failed().await.iter().map(parked_id)), app.ledger.ids("done"));
     let handled = HashSet::<_>::from_iter(done.iter().copied());
     let lost = accepted.iter().copied().filter(|id| !handled.contains(id) && !parked.contains(id)).collect();
     Audit { lost, parked: parked.len(), repeats: done.len() - handled.len() }

@@ -1,5 +1,7 @@
 //! Several workers, and workers that die.
 
+use std::collections::BTreeSet;
+
 use futures_util::future::join_all;
 
 use crate::support::*;
@@ -40,19 +42,26 @@ async fn kills_at_random_moments_lose_nothing(backend: Backend) {
 
     let mut random = fastrand::Rng::with_seed(7);
     let mut workers: Vec<_> = (0..2).map(|_| app.spawn("consume async")).collect();
-    let mut starts = 0;
+    let (mut starts, mut kills) = (0, workers.len());
     while starts < COUNT as usize {
         starts += random.usize(1..300);
         app.ledger.has(starts, "start").await;
         workers.swap_remove(random.usize(..2)).kill().await;
         workers.push(app.spawn("consume async"));
+        kills += 1;
     }
     join_all(workers.into_iter().map(Process::kill)).await;
-    let done = || app.ledger.ids("done").into_iter().collect::<std::collections::BTreeSet<_>>();
     let _last = app.spawn("consume async");
-    app.ledger.until(|| done().len() >= COUNT as usize).await;
+    let parked = loop {
+        let parked = app.failed().await;
+        let ended = app.ledger.ids("done").into_iter().chain(parked.iter().map(parked_id));
+        if Vec::from_iter(BTreeSet::from_iter(ended)) == range(COUNT) {
+            break parked;
+        }
+        tokio::time::sleep(millis(200)).await;
+    };
 
-    assert_eq!((Vec::from_iter(done()), app.failed().await), (range(COUNT), vec![]));
+    assert_only_unlucky(&parked, kills);
 }
 
 async fn a_message_that_aborts_its_worker_is_parked_and_its_neighbours_are_not(backend: Backend) {

@@ -83,14 +83,18 @@ async fn kills_leave_the_counter_exact(backend: Backend) {
 
     let mut random = fastrand::Rng::with_seed(3);
     let mut workers: Vec<_> = (0..2).map(|_| app.spawn("consume async")).collect();
-    let mut counts = random.usize(1..900);
+    let (mut counts, mut kills) = (random.usize(1..900), workers.len());
     while counts < 10_000 {
         app.ledger.has(counts, "count").await;
         workers.swap_remove(random.usize(..2)).kill().await;
         workers.push(app.spawn("consume async"));
         counts += random.usize(1..900);
+        kills += 1;
     }
     join_all(workers.into_iter().map(Process::kill)).await;
+    app.finish_backlog().await;
+    assert_only_unlucky(&app.failed().await, kills);
+    app.run("failed:retry --all --force").await.ok();
     app.finish_backlog().await;
 
     assert_eq!((sql.number(TOTAL).await, app.failed().await), (10_000, vec![]));

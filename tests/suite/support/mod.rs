@@ -92,6 +92,17 @@ pub fn range(count: u64) -> Vec<u64> {
     (0..count).collect()
 }
 
+/// The id of the job in an entry of `failed:show`.
+pub fn parked_id(failed: &Value) -> u64 {
+    serde_json::from_str::<Job>(failed["body"].as_str().unwrap()).unwrap().id
+}
+
+/// A message that two kills happen to strike while it runs alone cannot be told from poison. No other may be parked.
+pub fn assert_only_unlucky(parked: &[Value], kills: usize) {
+    assert!(parked.len() <= kills / 2, "{kills} kills parked {parked:?}");
+    parked.iter().for_each(|failed| assert_has!(failed["error"], "twice while it ran alone"));
+}
+
 /// A folder with a `messenger.yaml` and a ledger.
 ///
 /// `Job` is routed to `async`. `other` is a second queue, and `raw` writes into `async` like another system.
