@@ -2,7 +2,7 @@
 //!
 //! `MSGQ_CHAOS_MESSAGES` makes it longer, and `MSGQ_SEED` picks other faults.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
@@ -32,14 +32,6 @@ enum Server {
     Rabbit(rabbit::Node),
 }
 
-/// What the ledger and the failure transport say of the accepted messages.
-#[derive(Debug)]
-struct Audit {
-    lost: Vec<u64>,
-    parked: usize,
-    repeats: usize,
-}
-
 fn job(id: u64) -> Job {
     Job::doing(
         id,
@@ -48,13 +40,6 @@ fn job(id: u64) -> Job {
             .find(|(every, _)| id.is_multiple_of(*every))
             .map_or(Act::Succeed, |(_, act)| *act),
     )
-}
-
-async fn audit(app: &App, accepted: &[u64]) -> Audit {
-    let (parked, done) = (HashSet::<_>::from_iter(app.failed().await.iter().map(parked_id)), app.ledger.ids("done"));
-    let handled = HashSet::<_>::from_iter(done.iter().copied());
-    let lost = accepted.iter().copied().filter(|id| !handled.contains(id) && !parked.contains(id)).collect();
-    Audit { lost, parked: parked.len(), repeats: done.len() - handled.len() }
 }
 
 async fn strike(fault: Fault, app: &App, worker: &mut Process, server: &mut Server, proxy: Option<&Proxy>) {
@@ -140,7 +125,7 @@ async fn nothing_is_lost(backend: Backend, mut server: Server) {
     // RabbitMQ may take three minutes to move a delayed message on after a restart.
     let (accepted, mut best) = (accepted.into_inner(), (usize::MAX, Instant::now()));
     let audit = loop {
-        let audit = audit(&app, &accepted).await;
+        let audit = app.audit(&accepted).await;
         best = best.min((audit.lost.len(), Instant::now()));
         if audit.lost.is_empty() || best.1.elapsed() > seconds(if app.backend.is_amqp() { 200 } else { 30 }) {
             break audit;
@@ -198,6 +183,6 @@ async fn the_audit_finds_a_message_that_has_vanished() {
 
     drain(&messenger).await;
 
-    let Audit { lost, parked, repeats } = audit(&app, &range(200)).await;
+    let Audit { lost, parked, repeats } = app.audit(&range(200)).await;
     assert_eq!((lost, parked, repeats), (vec![43], 2, 0));
 }

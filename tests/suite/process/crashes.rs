@@ -1,7 +1,5 @@
 //! Several workers, and workers that die.
 
-use std::collections::BTreeSet;
-
 use futures_util::future::join_all;
 
 use crate::support::*;
@@ -52,16 +50,12 @@ async fn kills_at_random_moments_lose_nothing(backend: Backend) {
     }
     join_all(workers.into_iter().map(Process::kill)).await;
     let _last = app.spawn("consume async");
-    let parked = loop {
-        let parked = app.failed().await;
-        let ended = app.ledger.ids("done").into_iter().chain(parked.iter().map(parked_id));
-        if Vec::from_iter(BTreeSet::from_iter(ended)) == range(COUNT) {
-            break parked;
-        }
+    while !app.audit(&range(COUNT)).await.lost.is_empty() {
         tokio::time::sleep(millis(200)).await;
-    };
+    }
 
-    assert_only_unlucky(&parked, kills);
+    assert!(app.ledger.ids("start").iter().all(|id| *id < COUNT));
+    assert_only_unlucky(&app.failed().await, kills);
 }
 
 async fn a_message_that_aborts_its_worker_is_parked_and_its_neighbours_are_not(backend: Backend) {

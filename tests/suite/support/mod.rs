@@ -1,5 +1,6 @@
 //! Sets up an application on a backend, for one test.
 
+mod audit;
 mod backend;
 mod browser;
 mod http;
@@ -15,6 +16,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+pub use audit::Audit;
 pub use backend::Backend;
 pub use browser::Browser;
 pub use http::Site;
@@ -90,11 +92,6 @@ pub fn setting(variable: &str, usual: u64) -> u64 {
 
 pub fn range(count: u64) -> Vec<u64> {
     (0..count).collect()
-}
-
-/// The id of the job in an entry of `failed:show`.
-pub fn parked_id(failed: &Value) -> u64 {
-    serde_json::from_str::<Job>(failed["body"].as_str().unwrap()).unwrap().id
 }
 
 /// A message that two kills happen to strike while it runs alone cannot be told from poison. No other may be parked.
