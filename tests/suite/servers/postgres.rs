@@ -12,6 +12,7 @@ on_backends!(postgres:
     a_vacuum_of_the_empty_table_misleads_no_plan,
     a_message_that_is_due_before_a_running_drain_is_not_left_for_its_end,
     lint_warns_of_commits_that_are_not_durable,
+    tables_that_are_there_already_are_not_logged,
     pgbouncer_works_in_each_mode_that_keeps_prepared_statements,
     pgbouncer_without_prepared_statements_is_named,
 );
@@ -119,6 +120,17 @@ async fn lint_warns_of_commits_that_are_not_durable(backend: Backend) {
     assert_has!(app.run("lint --connect").await.stdout, "`other`: synchronous_commit is off");
 }
 
+async fn tables_that_are_there_already_are_not_logged(backend: Backend) {
+    let (sql, app) = (backend.sql().await, App::on(backend));
+    app.run("setup-transports").await.ok();
+    sql.execute("DROP TABLE msgq_messages_store").await;
+
+    let log = app.run("setup-transports").await.ok().stderr;
+
+    assert_eq!(sql.number("SELECT count(*) FROM msgq_messages_store").await, 0);
+    assert!(!log.contains("already exists"), "{log}");
+}
+
 /// Starts a private PgBouncer in front of the backend.
 async fn behind_pgbouncer(backend: Backend, mode: &str) -> (App, Process) {
     let port = free_port();
@@ -159,11 +171,16 @@ async fn pgbouncer_works_in_each_mode_that_keeps_prepared_statements(backend: Ba
 }
 
 async fn pgbouncer_without_prepared_statements_is_named(backend: Backend) {
-    let mode =
-        if pgbouncer_can_track_statements() { "transaction\nmax_prepared_statements = 0" } else { "transaction" };
-    let (app, _pgbouncer) = behind_pgbouncer(backend, mode).await;
+    let untracked = if pgbouncer_can_track_statements() { "max_prepared_statements = 0" } else { "" };
+    // Two server connections in rotation suit two clients that take strict turns.
+    let rotating = "server_round_robin = 1\ndefault_pool_size = 2\nmin_pool_size = 2";
+    for (backend, pool) in [(backend.another(), rotating), (backend, "")] {
+        let sql = backend.sql().await;
+        let (app, _pgbouncer) = behind_pgbouncer(backend, &format!("transaction\n{untracked}\n{pool}")).await;
 
-    for command in ["consume async", r#"dispatch Job {"id":1}"#] {
-        assert_has!(app.run(command).await.fails(2), "`max_prepared_statements`");
+        for command in ["consume async", r#"dispatch Job {"id":1}"#] {
+            assert_has!(app.run(command).await.fails(2), "`max_prepared_statements`");
+        }
+        assert_eq!(sql.number("SELECT count(to_regclass('msgq_messages'))").await, 0);
     }
 }

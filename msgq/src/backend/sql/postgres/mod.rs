@@ -34,7 +34,8 @@ const TRAITS: Traits = Traits {
     reads_in_transaction: true,
     has_one_writer: false,
     uses_bookmarks: true,
-    schema_lock: Some("SELECT pg_advisory_xact_lock(hashtext('msgq schema'))"),
+    // Whoever waited for the lock would log a notice for each table that is there by then.
+    schema_lock: Some("SET LOCAL client_min_messages = warning; SELECT pg_advisory_xact_lock(hashtext('msgq schema'))"),
     durability: Some(
         "SELECT name || ' is off, so ' || CASE name WHEN 'autovacuum' THEN 'the table of messages grows without end' \
          ELSE 'a crash can lose messages' END FROM pg_settings \
@@ -67,6 +68,9 @@ const OPTIONS: &[(&str, &str)] = &[
     ("options", "options"),
 ];
 
+/// A pooler's other clients can hide the fault from one round, by reordering its server connections.
+const PROBE_ROUNDS: usize = 4;
+
 pub(super) struct Postgres {
     options: PgConnectOptions,
     has_probed: OnceCell<()>,
@@ -86,12 +90,26 @@ impl Postgres {
 
     /// Behind a pooler that does not track prepared statements, one client can run another's by its
     /// name. Two connections that take turns bring that to light before any message is touched.
-    async fn probe(&self, first: &mut dyn Session) -> SqlResult<()> {
-        let prepared = || Statement::new("SELECT ?::bigint").bind(1);
-        let second: &mut dyn Session = &mut self.options.connect().await.map_err(fault)?;
-        first.execute(prepared()).await?;
-        second.execute(prepared()).await?;
-        first.execute(prepared()).await.map(drop)
+    ///
+    /// Each prepares a statement of its own, to which sqlx gives the same name. They pass only if they
+    /// are on different server connections, and are given the same ones again in every round.
+    async fn probe(&self, first: &mut PgConnection) -> SqlResult<()> {
+        let mut second = self.options.connect().await.map_err(fault)?;
+        let mut turns: [(&mut dyn Session, i64); 2] = [(first, 1), (&mut second, 2)];
+        for _ in 0..PROBE_ROUNDS {
+            for (session, own) in &mut turns {
+                // Outside a transaction, sqlx would silently prepare a missing statement again.
+                session.execute(Statement::new("BEGIN")).await?;
+                let answer = session.fetch_int(Statement::new(format!("SELECT {own}::bigint"))).await?;
+                session.execute(Statement::new("COMMIT")).await?;
+                if answer != Some(*own) {
+                    return Err(untracked_statements("another client's prepared statement was run"));
+                }
+            }
+            // Strict turns would keep in step with a pooler that rotates two server connections.
+            turns.reverse();
+        }
+        Ok(())
     }
 }
 
@@ -281,12 +299,16 @@ fn fault(error: sqlx::Error) -> Fault {
     match (&*code, code.get(..2).unwrap_or_default()) {
         ("40001" | "40P01" | "55P03", _) => Fault::Contended,
         ("42P01", _) => Fault::MissingTable,
-        ("42P05" | "26000", _) => BackendError::misconfigured(format!(
-            "{text}; PgBouncer in transaction mode needs `max_prepared_statements` above 0 (from 1.21), or else use `pool_mode = session`"
-        ))
-        .into(),
+        ("42P05" | "26000", _) => untracked_statements(text),
         (_, "22" | "23" | "54" | "P0") => BackendError::refused(text).into(),
         (_, "28" | "3D" | "3F" | "42") => BackendError::misconfigured(text).into(),
         _ => BackendError::unavailable(text).into(),
     }
+}
+
+fn untracked_statements(symptom: &str) -> Fault {
+    BackendError::misconfigured(format!(
+        "{symptom}; PgBouncer in transaction mode needs `max_prepared_statements` above 0 (from 1.21), or else use `pool_mode = session`"
+    ))
+    .into()
 }
