@@ -1,7 +1,8 @@
 //! Notifications, open transactions and PgBouncer.
 
 use futures_util::future::try_join_all;
-use msgq::sqlx::postgres::PgListener;
+use msgq::sqlx::postgres::{PgConnectOptions, PgListener};
+use msgq::sqlx::{ConnectOptions, Executor};
 
 use crate::support::*;
 
@@ -170,15 +171,26 @@ async fn pgbouncer_works_in_each_mode_that_keeps_prepared_statements(backend: Ba
     }
 }
 
+async fn open_two_server_connections(url: &str) {
+    let options = url.parse::<PgConnectOptions>().unwrap().extra_float_digits(None);
+    let mut clients = [options.connect().await.unwrap(), options.connect().await.unwrap()];
+    for step in ["BEGIN", "COMMIT"] {
+        for client in &mut clients {
+            client.execute(step).await.unwrap();
+        }
+    }
+}
+
 async fn pgbouncer_without_prepared_statements_is_named(backend: Backend) {
     let untracked = if pgbouncer_can_track_statements() { "max_prepared_statements = 0" } else { "" };
     // Two server connections in rotation suit two clients that take strict turns.
-    let rotating = "server_round_robin = 1\ndefault_pool_size = 2\nmin_pool_size = 2";
+    let rotating = "server_round_robin = 1\ndefault_pool_size = 2";
     for (backend, pool) in [(backend.another(), rotating), (backend, "")] {
         let sql = backend.sql().await;
         let (app, _pgbouncer) = behind_pgbouncer(backend, &format!("transaction\n{untracked}\n{pool}")).await;
+        open_two_server_connections(app.backend.url()).await;
 
-        for command in ["consume async", r#"dispatch Job {"id":1}"#] {
+        for command in [r#"dispatch Job {"id":1}"#, "consume async"] {
             assert_has!(app.run(command).await.fails(2), "`max_prepared_statements`");
         }
         assert_eq!(sql.number("SELECT count(to_regclass('msgq_messages'))").await, 0);

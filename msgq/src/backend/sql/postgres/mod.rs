@@ -1,6 +1,7 @@
 //! PostgreSQL.
 
 mod listener;
+mod pooler;
 
 use std::any::Any;
 use std::cmp::Reverse;
@@ -68,9 +69,6 @@ const OPTIONS: &[(&str, &str)] = &[
     ("options", "options"),
 ];
 
-/// A pooler's other clients can hide the fault from one round, by reordering its server connections.
-const PROBE_ROUNDS: usize = 4;
-
 pub(super) struct Postgres {
     options: PgConnectOptions,
     has_probed: OnceCell<()>,
@@ -87,30 +85,6 @@ impl Postgres {
         let options = options.extra_float_digits(None).statement_cache_capacity(100).disable_statement_logging();
         Self { options, has_probed: OnceCell::new(), listeners: listener::Listeners::default() }
     }
-
-    /// Behind a pooler that does not track prepared statements, one client can run another's by its
-    /// name. Two connections that take turns bring that to light before any message is touched.
-    ///
-    /// Each prepares a statement of its own, to which sqlx gives the same name. They pass only if they
-    /// are on different server connections, and are given the same ones again in every round.
-    async fn probe(&self, first: &mut PgConnection) -> SqlResult<()> {
-        let mut second = self.options.connect().await.map_err(fault)?;
-        let mut turns: [(&mut dyn Session, i64); 2] = [(first, 1), (&mut second, 2)];
-        for _ in 0..PROBE_ROUNDS {
-            for (session, own) in &mut turns {
-                // Outside a transaction, sqlx would silently prepare a missing statement again.
-                session.execute(Statement::new("BEGIN")).await?;
-                let answer = session.fetch_int(Statement::new(format!("SELECT {own}::bigint"))).await?;
-                session.execute(Statement::new("COMMIT")).await?;
-                if answer != Some(*own) {
-                    return Err(untracked_statements("another client's prepared statement was run"));
-                }
-            }
-            // Strict turns would keep in step with a pooler that rotates two server connections.
-            turns.reverse();
-        }
-        Ok(())
-    }
 }
 
 #[async_trait]
@@ -125,7 +99,8 @@ impl Dialect for Postgres {
 
     async fn connect(&self) -> SqlResult<Box<dyn Session>> {
         let mut connection = self.options.connect().await.map_err(fault)?;
-        self.has_probed.get_or_try_init(|| self.probe(&mut connection)).await?;
+        let probe = async { pooler::probe(&mut connection, &mut self.options.connect().await.map_err(fault)?).await };
+        self.has_probed.get_or_try_init(|| probe).await?;
         Ok(Box::new(connection))
     }
 
@@ -299,16 +274,9 @@ fn fault(error: sqlx::Error) -> Fault {
     match (&*code, code.get(..2).unwrap_or_default()) {
         ("40001" | "40P01" | "55P03", _) => Fault::Contended,
         ("42P01", _) => Fault::MissingTable,
-        ("42P05" | "26000", _) => untracked_statements(text),
+        ("42P05" | "26000", _) => pooler::untracked(text),
         (_, "22" | "23" | "54" | "P0") => BackendError::refused(text).into(),
         (_, "28" | "3D" | "3F" | "42") => BackendError::misconfigured(text).into(),
         _ => BackendError::unavailable(text).into(),
     }
-}
-
-fn untracked_statements(symptom: &str) -> Fault {
-    BackendError::misconfigured(format!(
-        "{symptom}; PgBouncer in transaction mode needs `max_prepared_statements` above 0 (from 1.21), or else use `pool_mode = session`"
-    ))
-    .into()
 }
